@@ -1,0 +1,1 @@
+"""Progressive Prefix-token Policy Optimization on Megatron-Core and SGLang."""

@@ -1,0 +1,1 @@
+"""The paper's equations. Pure functions: no Megatron, no I/O."""

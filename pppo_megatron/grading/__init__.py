@@ -1,0 +1,1 @@
+"""Answer extraction and checking, in worker processes that can be killed."""

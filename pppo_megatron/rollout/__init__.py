@@ -1,0 +1,1 @@
+"""The prefix-continuation sampler and the engines behind it."""

@@ -1,0 +1,1 @@
+"""The in-process engine: a `transformers` model over a paged KV pool with shared prefixes."""

@@ -1,0 +1,79 @@
+"""What the sampler asks of an inference engine. Token ids go in and come out; text never does."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+NamedTensors = Iterable[tuple[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """`n` independent samples that follow `ids`. Requests compare and hash by identity."""
+
+    ids: list[int]
+    n: int
+    max_tokens: int
+    seed: int
+    sampling: Sampling = Sampling()
+    log_probs: bool = False
+    keep: bool = False
+    """Hold each sample's KV until it is released, because it will be a parent."""
+    parent: "Sample | None" = None
+    """A kept, unreleased sample whose prompt + tokens start with `ids`. Its children run first, where it ran."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    request: Request
+    index: int
+    """Which of the request's `n` samples this is."""
+    tokens: list[int]
+    """Includes the end token, if one was reached."""
+    truncated: bool
+    log_probs: list[float] | None = None
+    """After temperature, before top-p and top-k."""
+
+
+class Engine(Protocol):
+    """Driven from one thread. Every rank holds one; `sleep`, `load_weights` and `wake` are collective."""
+
+    def share(self, count: int) -> range:
+        """Which of a step's `count` questions this rank samples."""
+
+    def submit(self, request: Request) -> None:
+        """Queue a request without waiting."""
+
+    def poll(self) -> list[Sample]:
+        """Wait until at least one sample is finished. Each comes exactly once, or `RunError` is raised."""
+
+    def release(self, sample: Sample) -> None:
+        """No more children of this kept sample will be submitted."""
+
+    def take_metrics(self) -> dict[str, float]:
+        """This rank's figures since the last call, for the step's log line."""
+
+    def sleep(self) -> None:
+        """Give the device's memory to the trainer, if the two share a device. Nothing is in flight."""
+
+    def load_weights(self, tensors: NamedTensors, version: int) -> None:
+        """Replace every weight and forget all cached KV. Called asleep, and before the first request.
+
+        `tensors` yields whole tensors under the names of a saved Hugging Face checkpoint (no `lm_head` when
+        it is tied). Producing them is a collective, so every rank must read the stream to its end.
+        """
+
+    def wake(self) -> None:
+        """Take back the memory to sample with."""
+
+    def close(self) -> None:
+        """Free everything and stop any process. Must not wait for other ranks: they may be dead."""

@@ -1,0 +1,7 @@
+"""The base of every group of settings. Each package declares its own group in its `settings.py`."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)

@@ -1,0 +1,1 @@
+"""The Megatron step, checkpoints and the run folder."""
