@@ -1,0 +1,74 @@
+"""The processes of a run, and the small messages that pass between them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+@dataclass(frozen=True)
+class World:
+    """The defaults describe a lone process, which needs no process group."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    control: Any = None
+    """A gloo group with a long time-out: ranks wait here through a rollout, which outlasts NCCL's watchdog."""
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def gather[T](self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.control)
+        return values
+
+    def broadcast[T](self, value: T) -> T:
+        """The leader's value, on every rank."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, 0, self.control)
+        return box[0]
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            dist.barrier(self.control)
+
+
+def local_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cpu")
+
+
+@contextmanager
+def joined_world() -> Iterator[World]:
+    """Join the ranks that torchrun's variables describe, or form a world of one."""
+    device, env = local_device(), os.environ
+    rank, size = int(env.get("RANK", 0)), int(env.get("WORLD_SIZE", 1))
+    local_size = int(env.get("LOCAL_WORLD_SIZE", size))
+    if local_size == size:  # one machine: listen on loopback alone
+        env.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        env.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if size == 1:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    else:
+        dist.init_process_group(backend, env.get("PPPO_RENDEZVOUS"), rank=rank, world_size=size)
+    control = dist.new_group(backend="gloo", timeout=timedelta(days=2))
+    yield World(device, rank, size, int(env.get("LOCAL_RANK", 0)), local_size, control)
+    dist.barrier(control)  # not after a failure, when the other ranks may never arrive
+    dist.destroy_process_group()
