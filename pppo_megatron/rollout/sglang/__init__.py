@@ -1,0 +1,1 @@
+"""A fleet of SGLang servers behind the engine protocol."""
