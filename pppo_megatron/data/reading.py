@@ -1,0 +1,167 @@
+"""From a table's rows to distinct problems, with every row accounted for."""
+
+import hashlib
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from datetime import date, time
+from decimal import Decimal
+from numbers import Real
+from typing import Any, NamedTuple
+
+from pppo_megatron.data.instructions import without_stock_instructions
+from pppo_megatron.data.problem import Problem
+from pppo_megatron.data.settings import DataSettings
+from pppo_megatron.data.tables import open_table
+from pppo_megatron.errors import InputError
+
+log = logging.getLogger(__name__)
+
+# In order of preference.
+QUESTION_COLUMNS = ("problem", "question", "prompt")
+ANSWER_COLUMNS = ("answer", "reward_model.ground_truth", "ground_truth", "final_answer", "correct_answer")
+WRONG_CHOICE_COLUMN = re.compile(r"incorrect_answer_\d")
+MAX_CELL_CHARACTERS = 1_000_000
+
+
+class Row(NamedTuple):
+    system: str
+    question: str
+    answer: str
+    wrong_choices: tuple[str, ...]
+
+
+def read_problems(settings: DataSettings) -> list[Problem]:
+    """The distinct problems, in the order of their first rows."""
+    try:
+        with open_table(settings) as table:
+            columns = _choose_columns(table.columns, settings)
+            counts, first_rows = _count_rows(table.select(columns))
+    except InputError as error:
+        raise InputError(f"{settings.train}: {error}") from error
+    log.info("%s: read %d rows from the columns %s", settings.train, counts.total(), ", ".join(columns))
+
+    groups: dict[str, list[tuple[Problem, Row]]] = {}
+    dropped: dict[str, list[Row]] = {}
+    for row in counts:
+        problem = _problem(row, settings)
+        if not (problem.question and problem.answer):
+            dropped.setdefault("with an empty question or answer", []).append(row)
+        elif [_name(row.question), _name(row.answer)] == [_name(column) for column in columns[:2]]:
+            dropped.setdefault("that repeat the header", []).append(row)
+        else:
+            groups.setdefault(problem.id, []).append((problem, row))
+
+    problems, merged = [], 0
+    for group in groups.values():
+        if len({_squeeze(problem.answer) for problem, _ in group}) > 1:
+            dropped.setdefault("that give one question conflicting answers", []).extend(r for _, r in group)
+        else:
+            problems.append(group[0][0])
+            merged += sum(counts[row] for _, row in group) - 1
+
+    for reason, rows in dropped.items():
+        total, examples = sum(counts[row] for row in rows), ", ".join(str(first_rows[r]) for r in rows[:5])
+        log.warning("%s: dropped %d rows %s (such as row %s)", settings.train, total, reason, examples)
+    if not problems:
+        raise InputError(f"{settings.train}: none of its {counts.total()} rows holds a usable problem.")
+    log.info("%s: merged %d duplicate rows, kept %d problems", settings.train, merged, len(problems))
+    return problems
+
+
+def _choose_columns(columns: list[str], settings: DataSettings) -> list[str]:
+    """The question's column, the answer's, then those of any wrong choices."""
+    if not columns:
+        raise InputError("it holds no rows.")
+
+    def find(role: str, named: str | None, usual: Sequence[str]) -> str:
+        for wanted in [named] if named else usual:
+            found = [column for column in columns if _name(column) == _name(wanted)]
+            if len(found) > 1:
+                raise InputError(f"the columns {found} could each hold the {role}. Rename all but one.")
+            if found:
+                return found[0]
+        raise InputError(
+            f"no {role} column ({named or ', '.join(usual)}) among {[c[:60] for c in columns[:30]]}. "
+            f"Name it with data.{role}_column=NAME, and remove any title above a header."
+        )
+
+    return [
+        find("question", settings.question_column, QUESTION_COLUMNS),
+        find("answer", settings.answer_column, ANSWER_COLUMNS),
+        *(column for column in columns if WRONG_CHOICE_COLUMN.fullmatch(_name(column))),
+    ]
+
+
+def _count_rows(cells: Iterable[Sequence[Any]]) -> tuple[Counter[Row], dict[Row, int]]:
+    """How often each row stands, and where first. Copies cost no memory: DAPO has 100 of every row."""
+    counts: Counter[Row] = Counter()
+    first_rows: dict[Row, int] = {}
+    for number, (question, answer, *wrong) in enumerate(cells, 1):
+        try:
+            row = Row(*_messages(question), _text(answer), tuple(map(_text, wrong)))
+        except InputError as error:
+            raise InputError(f"row {number}: {error}") from error
+        counts[row] += 1
+        first_rows.setdefault(row, number)
+    return counts, first_rows
+
+
+def _messages(cell: Any) -> tuple[str, str]:
+    """The system message, if any, and the question."""
+    match cell:
+        case [{"role": "user", "content": question}]:
+            return "", _text(question)
+        case [{"role": "system", "content": system}, {"role": "user", "content": question}]:
+            return _text(system), _text(question)
+        case [dict(), *_]:
+            raise InputError("a chat must be one user message, with at most one system message before it.")
+    return "", _text(cell)
+
+
+def _text(cell: Any) -> str:
+    match cell:
+        case str() if len(cell) > MAX_CELL_CHARACTERS:
+            raise InputError(f"a cell is over the limit of {MAX_CELL_CHARACTERS:,} characters.")
+        case str():
+            return cell.strip()
+        case None | []:
+            return ""
+        case [str() | Real() as only]:
+            return _text(only)
+        case bool():
+            return str(cell).lower()
+        case Real() | Decimal():  # NaN marks a missing number; an exponent's "e" would read as Euler's
+            return "" if cell != cell else format(Decimal(str(cell)), "f")
+        case date() | time():
+            return cell.isoformat()
+    raise InputError(f"expected one text or number, but found {str(cell)[:80]}.")
+
+
+def _problem(row: Row, settings: DataSettings) -> Problem:
+    bare = without_stock_instructions(row.question)
+    # Our instruction takes the place of a stock one, so that all sets are put to the model alike.
+    question = bare if settings.instruction or not bare else row.question
+    answer, answer_type = row.answer.rpartition("####")[2].strip(), settings.answer_type  # GSM8K's mark
+    if any(row.wrong_choices) and bare and answer:
+        choices = sorted({answer, *row.wrong_choices} - {""}, key=lambda choice: _digest(bare + choice))
+        letters = dict(zip(choices, "ABCDEFGHIJK", strict=False))
+        listing = "".join(f"\n({letter}) {choice}" for choice, letter in letters.items())
+        listing = f"\n{listing}\n\nAnswer with the letter of the right choice."
+        bare, question, answer, answer_type = bare + listing, question + listing, letters[answer], "choice"
+    if row.system and question:
+        question = f"{row.system}\n\n{question}"
+    return Problem(_digest(bare), question, answer, answer_type)
+
+
+def _name(column: str) -> str:
+    return "_".join(column.lower().replace("-", " ").split())
+
+
+def _squeeze(text: str) -> str:
+    return "".join(text.split())
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(_squeeze(text).encode()).hexdigest()[:16]
