@@ -1,0 +1,7 @@
+#!/bin/sh
+# Builds .venv-sglang, in which a real SGLang runs on the CPU. Usage: UV=path/to/uv tools/setup_sglang_cpu.sh
+set -eu
+cd "$(dirname "$0")/.."
+uv=${UV:-uv}
+[ -x .venv-sglang/bin/python ] || "$uv" venv --quiet --clear --python 3.12 .venv-sglang
+"$uv" pip install --quiet --python .venv-sglang --no-deps --requirements requirements/sglang-cpu.txt
