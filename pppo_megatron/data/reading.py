@@ -3,7 +3,8 @@
 import hashlib
 import logging
 import re
-from collections import Counter
+import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import date, time
 from decimal import Decimal
@@ -42,25 +43,7 @@ def read_problems(settings: DataSettings) -> list[Problem]:
         raise InputError(f"{settings.train}: {error}") from error
     log.info("%s: read %d rows from the columns %s", settings.train, counts.total(), ", ".join(columns))
 
-    groups: dict[str, list[tuple[Problem, Row]]] = {}
-    dropped: dict[str, list[Row]] = {}
-    for row in counts:
-        problem = _problem(row, settings)
-        if not (problem.question and problem.answer):
-            dropped.setdefault("with an empty question or answer", []).append(row)
-        elif [_name(row.question), _name(row.answer)] == [_name(column) for column in columns[:2]]:
-            dropped.setdefault("that repeat the header", []).append(row)
-        else:
-            groups.setdefault(problem.id, []).append((problem, row))
-
-    problems, merged = [], 0
-    for group in groups.values():
-        if len({_squeeze(problem.answer) for problem, _ in group}) > 1:
-            dropped.setdefault("that give one question conflicting answers", []).extend(r for _, r in group)
-        else:
-            problems.append(group[0][0])
-            merged += sum(counts[row] for _, row in group) - 1
-
+    problems, merged, dropped = _merge(counts, columns, settings)
     for reason, rows in dropped.items():
         total, examples = sum(counts[row] for row in rows), ", ".join(str(first_rows[r]) for r in rows[:5])
         log.warning("%s: dropped %d rows %s (such as row %s)", settings.train, total, reason, examples)
@@ -68,6 +51,31 @@ def read_problems(settings: DataSettings) -> list[Problem]:
         raise InputError(f"{settings.train}: none of its {counts.total()} rows holds a usable problem.")
     log.info("%s: merged %d duplicate rows, kept %d problems", settings.train, merged, len(problems))
     return problems
+
+
+def _merge(
+    counts: Counter[Row], columns: list[str], settings: DataSettings
+) -> tuple[list[Problem], int, dict[str, list[Row]]]:
+    """The problems, how many rows were merged into them, and the dropped rows by reason."""
+    groups: dict[str, dict[Row, Problem]] = defaultdict(dict)
+    dropped: dict[str, list[Row]] = defaultdict(list)
+    for row in counts:
+        problem = _problem(row, settings)
+        if not (problem.question and problem.answer):
+            dropped["with an empty question or answer"].append(row)
+        elif _name(row.answer) == _name(columns[1]) and _name(row.question) == _name(columns[0]):
+            dropped["that repeat the header"].append(row)
+        else:
+            groups[problem.id][row] = problem
+
+    problems, merged = [], 0
+    for group in groups.values():
+        if len({_squeeze(problem.answer) for problem in group.values()}) > 1:
+            dropped["that give one question conflicting answers"] += group
+        else:
+            problems.append(next(iter(group.values())))
+            merged += sum(counts[row] for row in group) - 1
+    return problems, merged, dropped
 
 
 def _choose_columns(columns: list[str], settings: DataSettings) -> list[str]:
@@ -101,10 +109,11 @@ def _count_rows(cells: Iterable[Sequence[Any]]) -> tuple[Counter[Row], dict[Row,
     for number, (question, answer, *wrong) in enumerate(cells, 1):
         try:
             row = Row(*_messages(question), _text(answer), tuple(map(_text, wrong)))
-        except InputError as error:
+            if first_rows.setdefault(row, number) == number:
+                "".join([*row[:3], *row.wrong_choices]).encode()  # JSON can spell half of a character
+        except (InputError, UnicodeError) as error:
             raise InputError(f"row {number}: {error}") from error
         counts[row] += 1
-        first_rows.setdefault(row, number)
     return counts, first_rows
 
 
@@ -160,7 +169,7 @@ def _name(column: str) -> str:
 
 
 def _squeeze(text: str) -> str:
-    return "".join(text.split())
+    return unicodedata.normalize("NFC", "".join(text.split()))
 
 
 def _digest(text: str) -> str:

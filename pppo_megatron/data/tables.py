@@ -1,11 +1,10 @@
 """Files and Hub sets as tables whose cells are as their author wrote them.
 
-Parquet and the Hub go through `datasets`. Its JSON and CSV loaders infer a type for each column, which turns
-`025` into 25 and rounds long integers, so those formats go through the standard library's parsers.
+Hub sets come through `datasets`. Local files go straight to their format's parser, because its loaders infer
+a type for each column (`025` becomes 25.0, `NA` nothing) and keep a cache that an edit could leave stale.
 """
 
 import csv
-import glob
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -38,19 +37,19 @@ class Table:
 def open_table(settings: DataSettings) -> Iterator[Table]:
     path = Path(settings.train).expanduser()
     if _is_hub_id(settings.train):
-        yield _arrow_table(_hub_set(settings))
+        yield _hub_table(settings)
         return
     try:
         suffix = _check_file(path, settings)
         if suffix == ".parquet":
-            import datasets
+            from pyarrow.parquet import ParquetFile
 
-            # Streamed: no cache to go stale, and one batch in memory.
-            pattern = glob.escape(str(path.absolute()))
-            yield _arrow_table(datasets.IterableDataset.from_parquet(pattern, batch_size=BATCH_ROWS))
+            # Small reads and batches: a single row group may hold the whole set.
+            with ParquetFile(path, buffer_size=2**20, pre_buffer=False) as parquet:
+                yield _arrow_table(parquet.schema_arrow, parquet.iter_batches(BATCH_ROWS))
         else:
             with path.open(encoding="utf-8-sig") as file:
-                yield _csv_table(file) if suffix in (".csv", ".tsv") else _json_table(file, suffix)
+                yield _csv_table(file, suffix) if suffix in (".csv", ".tsv") else _json_table(file, suffix)
     except UnicodeError as error:
         raise InputError(f"the text is not UTF-8 ({error}). Save it as UTF-8.") from error
     except (OSError, ValueError) as error:
@@ -75,7 +74,7 @@ def _check_file(path: Path, settings: DataSettings) -> str:
     return suffix
 
 
-def _hub_set(settings: DataSettings) -> Any:
+def _hub_table(settings: DataSettings) -> Table:
     import datasets
 
     try:
@@ -89,23 +88,26 @@ def _hub_set(settings: DataSettings) -> Any:
     split = settings.split or (next(iter(splits)) if len(splits) == 1 else "train")
     if split not in splits:
         raise InputError(f"has no split {split!r}. Set data.split to one of: {', '.join(splits)}.")
-    return splits[split]
+    return _arrow_table(splits[split].data.schema, splits[split].data.to_reader(BATCH_ROWS))
 
 
-def _arrow_table(dataset: Any) -> Table:
-    def flatten(batch: Any) -> Any:
-        flat = batch.flatten()
-        return flat if flat.schema == batch.schema else flatten(flat)
+def _arrow_table(schema: Any, batches: Iterable[Any]) -> Table:
+    import pyarrow
+
+    def flatten(table: Any) -> Any:
+        flat = table.flatten()
+        return flat if flat.schema == table.schema else flatten(flat)
+
+    def cells(column: Any) -> Any:
+        # Python has no float32: it would show 0.1 as 0.10000000149011612.
+        return column.to_numpy() if column.type == pyarrow.float32() else column.to_pylist()
 
     def select(names: list[str]) -> Iterator[Sequence[Any]]:
-        for batch in map(flatten, dataset.with_format("arrow").iter(BATCH_ROWS)):
-            # Python has no float32: it would show 0.1 as 0.10000000149011612.
-            columns = (
-                batch[n].to_numpy() if batch[n].type == "float" else batch[n].to_pylist() for n in names
-            )
-            yield from zip(*columns, strict=True)
+        for batch in batches:
+            table = flatten(pyarrow.table(batch))
+            yield from zip(*(cells(table[name]) for name in names), strict=True)
 
-    return Table(flatten(dataset.features.arrow_schema.empty_table()).column_names, select)
+    return Table(flatten(schema.empty_table()).column_names, select)
 
 
 def _lines(file: TextIO) -> Iterator[str]:
@@ -115,10 +117,12 @@ def _lines(file: TextIO) -> Iterator[str]:
         yield line
 
 
-def _csv_table(file: TextIO) -> Table:
+def _csv_table(file: TextIO, suffix: str) -> Table:
     first = next((line for line in _lines(file) if line.strip(' \t\n,;"')), "")
+    if not first:
+        raise InputError("it holds no rows.")
     try:
-        delimiter = csv.Sniffer().sniff(first[:1000], ",;\t|").delimiter
+        delimiter = "\t" if suffix == ".tsv" else csv.Sniffer().sniff(first[:1000], ",;\t|").delimiter
     except csv.Error as error:
         raise InputError(
             f"the first row, {first.strip()[:80]!r}, is not a header of columns divided by commas, "
@@ -186,7 +190,10 @@ def _json_rows(text: str, line: int) -> Iterator[dict[str, Any]]:
                 yield dict(_flat_items(row or {}))
     except json.JSONDecodeError as error:
         line += text.count("\n", 0, min(error.pos, len(text) - 1))
-        raise InputError(f"line {line} is not valid JSON ({error.msg}, column {error.colno}).") from error
+        raise InputError(
+            f"line {line} is not valid JSON ({error.msg}, at {text[error.pos : error.pos + 30]!r}). "
+            "A .jsonl file holds one object a line; a .json file holds a list of objects."
+        ) from error
     except RecursionError as error:
         raise InputError(f"the JSON at line {line} is nested more than {MAX_NESTING} deep.") from error
 
