@@ -76,6 +76,7 @@ def _check_file(path: Path, settings: DataSettings) -> str:
 
 def _hub_table(settings: DataSettings) -> Table:
     import datasets
+    import pyarrow
 
     try:
         config = settings.config or HUB_CONFIGS.get(settings.train.lower())
@@ -85,6 +86,7 @@ def _hub_table(settings: DataSettings) -> Table:
             f"could not be loaded from the Hugging Face Hub: {error}\nCheck the id, data.config and the "
             "network. For a gated set, accept its terms on the Hub and set HF_TOKEN. A local file works too."
         ) from error
+    pyarrow.default_memory_pool().release_unused()  # a first load leaves whole row groups in the pool
     split = settings.split or (next(iter(splits)) if len(splits) == 1 else "train")
     if split not in splits:
         raise InputError(f"has no split {split!r}. Set data.split to one of: {', '.join(splits)}.")
