@@ -46,9 +46,11 @@ def _equal(gold_text: str, answer_text: str) -> bool:
     gold, answer = _parse(gold_text), _parse(answer_text)
     if gold is None or answer is None:
         return False
-    with suppress(ArithmeticError, AttributeError, RecursionError, TypeError, ValueError):  # from sympy
+    with suppress(Exception):  # sympy raises all kinds on odd input; math-verify then decides alone
         if _is_huge(gold) or _is_huge(answer):
             return bool(gold == answer)
+        if isinstance(gold, sympy.Expr) and isinstance(answer, sympy.Expr):
+            gold, answer = _with_imaginary_unit(gold), _with_imaginary_unit(answer)
         if _differ(_value(gold), _value(answer)):
             return _rounds_to(_value(gold), answer_text) or _rounds_to(_value(answer), gold_text)
     return bool(
@@ -64,6 +66,11 @@ def _parse(text: str) -> Any:
     return found[0] if found else None
 
 
+def _with_imaginary_unit(expression: Any) -> Any:
+    """The parser reads i as a variable."""
+    return expression.subs({symbol: sympy.I for symbol in expression.free_symbols if symbol.name == "i"})
+
+
 def _value(expression: Any) -> Any:
     """The 6 of `x = 6`."""
     if isinstance(expression, sympy.Eq) and expression.lhs.is_Symbol and expression.rhs.is_number:
@@ -74,7 +81,7 @@ def _value(expression: Any) -> Any:
 def _is_huge(expression: Any) -> bool:
     """Finds towers and vast factorials from the leaves up, so that none is ever evaluated."""
     for node in sympy.postorder_traversal(expression):
-        if isinstance(node, sympy.Pow | sympy.factorial) and node.args[0] not in (0, 1, -1):
+        if isinstance(node, sympy.Pow | sympy.exp | sympy.factorial) and node.args[0] not in (0, 1, -1):
             size = node.args[-1]
             if size.is_number and size.is_finite is not False and abs(size.evalf()) > _HUGE:
                 return True

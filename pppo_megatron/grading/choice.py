@@ -10,13 +10,15 @@ _PICK = re.compile(
     (?: [(\[]?\ ?([A-Za-z])\ ?[)\]]
       | ([A-Za-z])$
       | ([A-Z])(?=[.:,;](?:\ |$)|\ [-–—(]\ ?\w{2}|\ \(|\ (?:is|because|since)\b)
-      | ([B-H])(?=\ [a-z]{2})  # "A" and "I" before a word are English
+      | ([B-H])(?=\ [a-z]{2}|\ \d)  # "A" and "I" before a word are English
     )""",
     re.X,
 )
 _SECOND_PICK = re.compile(r"(?:[ ,;/&(]|\b(?:or|and|maybe|possibly|perhaps|option)\b)+[A-J](?:[).,]|$| or )")
+_LONE_PICK = re.compile(r"\(?[A-J][).](?!.*\b[A-J][).]).*")
 _PHRASE = re.compile(
-    r"(?i:(?:answer|(?:correct|best) (?:option|choice)) (?:is|would be|must be)|I (?:choose|pick))[:\s]+"
+    r"(?i:(?:answer|(?:correct|best) (?:option|choice)) (?:is|would be|must be)"
+    r"|I (?:choose|pick)|final answer\**(?=\n))[:\s]+"
     r"|(?=[Oo]ption \W{0,3}[A-Z]\W{0,3} is (?:the )?correct)"
 )
 
@@ -40,4 +42,4 @@ def chosen_letter(reply: str) -> str | None:
     if before:
         return letter(lines[0])
     # With no phrase either, only a lone pick counts: the last of several lines may end a review of options.
-    return letter(lines[-1]) if len(lines) == 1 or len(tidy(lines[-1])) <= 3 else None
+    return letter(lines[-1]) if _LONE_PICK.fullmatch(tidy(last)) or len(tidy(lines[-1])) <= 3 else None

@@ -9,6 +9,7 @@ from pydantic import BaseModel, StrictStr, ValidationError
 
 from pppo_megatron.data.problem import Problem
 from pppo_megatron.errors import InputError
+from pppo_megatron.grading.choice import letter
 from pppo_megatron.grading.extraction import MAX_ANSWER
 from pppo_megatron.grading.pool import Grader
 from pppo_megatron.grading.settings import GradingSettings
@@ -34,6 +35,8 @@ def run(file: str, settings: GradingSettings) -> None:
             )
             for row in _read(file, check_gold=not settings.verifier)
         ]
+        if not futures:
+            raise InputError(f"{file} is empty. Write one JSON object on each line.")
         for number, future in enumerate(futures, 1):
             verdict = future.result()
             if verdict.exhausted:
@@ -61,8 +64,11 @@ def _parse(line: str, place: str, check_gold: bool) -> _Row:
         fault = error.errors()[0]
         cause = f"`{fault['loc'][0]}`: {fault['msg']}" if fault["loc"] else "not an object"
         raise InputError(f"{place}: {cause}. Each line is an object with `gold` and `response`.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{place} is not JSON ({error}). Write one JSON object on each line.") from None
+    except (json.JSONDecodeError, RecursionError) as error:
+        cause = getattr(error, "msg", "nested too deeply")
+        raise InputError(f"{place} is not JSON ({cause}). Write one JSON object on each line.") from None
     if check_gold and not 0 < len(row.gold.strip()) <= MAX_ANSWER:
         raise InputError(f"{place}: `gold` must be the answer alone, in 1 to {MAX_ANSWER} characters.")
+    if check_gold and row.answer_type == "choice" and not letter(row.gold):
+        raise InputError(f"{place}: the `gold` of a choice must be the right option's letter.")
     return row

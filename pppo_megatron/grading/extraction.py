@@ -3,7 +3,7 @@
 import re
 from collections import deque
 
-MAX_ANSWER = 2000
+MAX_ANSWER = 1000
 """Characters. Nothing longer is an answer, which bounds the cost of every later step."""
 _MAX_STATEMENTS = 32
 
@@ -11,9 +11,13 @@ _END_TOKEN = re.compile(r"<[|｜][\w▁]{1,30}[|｜]>|</s>|</answer>")
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?![a-zA-Z])\s*")
 _BRACE = re.compile(r"\\.|[{}]")
 _UNBRACED = re.compile(r"[^\s$]*")
-_LABEL = re.compile(r"(?:answer|Answer|ANSWER|答案)[*_\"'} ]{0,4}[:：](?:[\s*_}]|\$\$|\\\[)*")
-_OPENS_LINE = re.compile(r"(?:^|[\n.{])[\W_]*(?:(?:so|the|my|final|correct),? )*\Z", re.I)
-_REMARK = re.compile(r"\.\s|,? \(?(?:because|since|which|where|i\.e\.)\W| \((?!or )[a-z]{2,} ")
+_LABEL = re.compile(r"(?:answer|Answer|ANSWER|答案)(?:>|[*_\"'} ]{0,4}[:：])(?:[\s*_}]|\$\$|\\\[)*+")
+_LINE = re.compile(r"(?:.*(?::|\bis) *\n(?:\s|\$\$|\\\[)*+)?(.*)")  # "It is:" leads on to the next line
+_JSON_VALUE = re.compile(r'"[^"]*"|[^,}]*')
+_OPENS_LINE = re.compile(r"(?:^|[\n.{<>])[\W_]*(?:(?:so|the|my|final|correct),? )*\Z", re.I)
+_REMARK = re.compile(
+    r"\.\s|,? \(?(?:because|since|which|where|i\.e\.)\W| \((?:(?!or )[a-z]{2,} |[-\d +*/×=]+\)\.?$)"
+)
 _LEAD_IN = re.compile(r"^.*\b(?:is|are|equals|be) (?=.*[\d$\\])")
 _LAYOUT = re.compile(r"\\(?:text|q?quad|[,;: ()\[\]])|[\s${}*]|\b[a-zA-Z](?:_\{?\d\}?)? ?=")
 _JOINER = re.compile(r",|,?and|[,(]?or(?!rather)[a-z,]{0,20}")
@@ -34,7 +38,9 @@ def statements(reply: str) -> list[tuple[str, bool]]:
         # "Let us check the answer: ..." states nothing.
         if reply[start] == "a" and not _OPENS_LINE.search(reply[max(0, start - 30) : start]):
             continue
-        if line := reply[label.end() : label.end() + MAX_ANSWER + 1].partition("\n")[0].strip():
+        if line := _LINE.findall(reply[label.end() : label.end() + MAX_ANSWER + 1])[0].strip():
+            if '"' in label[0]:
+                line = _JSON_VALUE.findall(line)[0]
             found.append((start, line if len(line) <= MAX_ANSWER else "", False))
     return [(text, boxed) for _, text, boxed in sorted(found, reverse=True)]
 

@@ -32,7 +32,7 @@ class Grader:
         # The executor adds a thread only when all are busy, and each thread keeps one process.
         self._threads = ThreadPoolExecutor(settings.workers, "grader")
         self._workers: dict[int, Worker] = {}
-        self._shared = lru_cache(maxsize=8192)(partial(self._threads.submit, self._run))
+        self._shared = lru_cache(maxsize=8192)(lambda job: self._threads.submit(self._run, job))
         if settings.verifier is not None:
             try:
                 self._threads.submit(self._run, None).result()

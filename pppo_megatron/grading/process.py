@@ -67,7 +67,9 @@ class Worker:
 
     def _start(self) -> int:
         self._connection, theirs = Pipe()
-        arguments = [str(theirs.fileno()), str(os.getpid()), self._settings.verifier or ""]
+        arguments = [str(theirs.fileno()), str(os.getpid())]
+        if self._settings.verifier is not None:
+            arguments.append(self._settings.verifier)
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "pppo_megatron.grading.worker", *arguments],

@@ -35,8 +35,8 @@ def _load_verifier(name: str) -> Callable[..., Any]:
     return function
 
 
-def _load(verifier: str) -> dict[str, Callable[..., Any]]:
-    if verifier:
+def _load(verifier: str | None) -> dict[str, Callable[..., Any]]:
+    if verifier is not None:
         return {"verifier": _load_verifier(verifier)}
     from pppo_megatron.grading import algebra
 
@@ -57,7 +57,7 @@ def _call(function: Callable[..., Any], arguments: tuple[str, ...]) -> tuple[str
         return "error", f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
 
 
-def main(descriptor: str, parent: str, verifier: str) -> None:
+def main(descriptor: str, parent: str, verifier: str | None = None) -> None:
     # The kernel ends us with the parent, even in the middle of a computation that never yields.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(parent):
