@@ -1,7 +1,7 @@
 """The processes of a run, and the small messages that pass between them."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from pppo_megatron.errors import InputError, RunError
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,19 @@ class World:
         if self.size > 1:
             dist.broadcast_object_list(box, 0, self.control)
         return box[0]
+
+    def lead[T](self, work: Callable[[], T]) -> T:
+        """Do `work` on the leader alone. Its result, or its refusal, reaches every rank."""
+        outcome: Any = None
+        if self.leads:
+            try:
+                outcome = work()
+            except (InputError, RunError) as error:
+                outcome = error
+        outcome = self.broadcast(outcome)
+        if isinstance(outcome, InputError | RunError):
+            raise outcome
+        return outcome
 
     def barrier(self) -> None:
         if self.size > 1:

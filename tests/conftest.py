@@ -1,9 +1,11 @@
+import hashlib
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and many tests start several processes
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
@@ -25,3 +27,32 @@ def pytest_runtest_makereport(item):
     if os.environ.get("CI") and report.skipped and required:
         report.outcome, report.longrepr = "failed", f"skipped, but required in CI: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="session")
+def toy_task(request):
+    """The quickstart's task and warm-started model, kept between test runs until their source changes."""
+    from pppo_megatron.toy import make, task
+
+    source = Path(make.__file__).read_bytes() + Path(task.__file__).read_bytes()
+    folder = request.config.cache.mkdir(f"toy-task-{hashlib.sha256(source).hexdigest()[:12]}")
+    make.make_toy_task(folder)
+    return folder
+
+
+@pytest.fixture
+def small_run(toy_task, tmp_path):
+    """The arguments of `pppo train` for a few quick steps into `tmp_path / "run"`."""
+    return [
+        "quickstart",
+        "toy_task=null",
+        f"model.path={toy_task / 'model'}",
+        f"data.train={toy_task / 'problems.jsonl'}",
+        f"output_dir={tmp_path / 'run'}",
+        "steps=4",
+        "rollout.questions_per_step=4",
+        "validation.size=8",
+        "validation.every=2",
+        "checkpoint.every=2",
+        "logging.tensorboard=false",
+    ]

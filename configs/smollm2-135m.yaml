@@ -1,0 +1,16 @@
+# A real pretrained model on a CPU. It solves a GSM8K problem now and then, which is enough for a gradient.
+output_dir: runs/smollm2-135m
+steps: 5
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+  dtype: float32  # many CPUs have no fast bfloat16
+  micro_batch_tokens: 1024
+  head_chunk_tokens: 256
+data:
+  train: openai/gsm8k
+  config: main
+rollout:
+  questions_per_step: 4
+  max_response_tokens: 192
+validation:
+  size: 0

@@ -1,0 +1,168 @@
+"""A recipe with overrides becomes typed settings, or a message that names what is wrong."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from pydantic import BaseModel, Field, ValidationError, model_validator
+
+from pppo_megatron.algorithm.settings import AlgorithmSettings
+from pppo_megatron.data.settings import DataSettings
+from pppo_megatron.errors import InputError
+from pppo_megatron.grading.settings import GradingSettings
+from pppo_megatron.model.settings import ModelSettings, ParallelSettings
+from pppo_megatron.rollout.settings import RolloutSettings, ValidationSettings
+from pppo_megatron.section import Section
+from pppo_megatron.training.settings import CheckpointSettings, LoggingSettings, OptimizerSettings
+
+RECIPES = Path(__file__).parent / "recipes"
+
+MAY_CHANGE_ON_RESUME = (
+    *("steps", "output_dir", "toy_task", "checkpoint.", "logging.", "parallel."),
+    *("model.recompute", "model.micro_batch_tokens", "model.head_chunk_tokens", "grading.workers"),
+    *("rollout.engine", "rollout.embedded.", "rollout.sglang.", "rollout.max_log_prob_gap"),
+)
+
+
+class Config(Section):
+    model: ModelSettings
+    data: DataSettings
+    output_dir: str = Field(min_length=1)
+    """Where the run is written. A run that is already there is resumed."""
+    steps: int = Field(default=500, ge=1)
+    """Steps in all, those before a resume included."""
+    seed: int = Field(default=0, ge=0)
+    """Decides the validation split, the order of questions and every sample."""
+    toy_task: str | None = None
+    """A folder in which to generate the toy task's `model` and `problems.jsonl`, unless they are there."""
+    algorithm: AlgorithmSettings = AlgorithmSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    grading: GradingSettings = GradingSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    validation: ValidationSettings = ValidationSettings()
+    parallel: ParallelSettings = ParallelSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    logging: LoggingSettings = LoggingSettings()
+
+    @model_validator(mode="after")
+    def _updates_divide_the_step(self) -> Self:
+        updates, questions = self.algorithm.updates, self.rollout.questions_per_step
+        if questions % updates:
+            raise ValueError(
+                f"algorithm.updates={updates} does not divide rollout.questions_per_step={questions}"
+            )
+        return self
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves scalars as text for the settings' types to read. YAML's own guesses turn `010` into 8."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        return (
+            None if node.style is None and node.value in ("null", "~", "") else super().construct_scalar(node)
+        )
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        if twice := [key for key in keys if keys.count(key) > 1]:
+            raise yaml.MarkedYAMLError(problem=f"{twice[0]} is given twice", problem_mark=node.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
+    """`recipe` is a YAML file or a shipped recipe's name."""
+    path = Path(recipe) if Path(recipe).is_file() else RECIPES / f"{recipe}.yaml"
+    if not path.is_file():
+        shipped = ", ".join(sorted(path.stem for path in RECIPES.glob("*.yaml")))
+        raise InputError(f"{recipe!r} is neither a file nor a shipped recipe ({shipped})")
+    values = _parse(path.read_bytes(), str(path))
+    if not isinstance(values, dict):
+        raise InputError(f"{path} must hold settings as `key: value` lines")
+    return load_settings(Config, overrides, values)
+
+
+def load_settings[S: Section](
+    kind: type[S], overrides: Sequence[str], values: dict[str, Any] | None = None
+) -> S:
+    """`values`, whose keys may be dotted, with each `key=value` of `overrides` set in turn."""
+    pairs = list(flatten(values or {}))
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise InputError(f"{override!r} is not of the form key=value")
+        pairs.append((key, _parse(text, key) if text.startswith("[") or text == "null" else text))
+    known, nested = dict(fields(kind)), _empty_sections(kind)
+    for key, value in pairs:
+        if key not in known:
+            if value is None and any(name.startswith(f"{key}.") for name in known):
+                continue  # a section with nothing under it
+            raise InputError(f"unknown setting {key!r}{_suggestion(key, list(known))}")
+        *sections, name = key.split(".")
+        section = nested
+        for part in sections:
+            section = section[part]
+        section[name] = value
+    try:
+        return kind.model_validate(nested)
+    except ValidationError as error:
+        raise InputError("; ".join(map(_complaint, error.errors()))) from None
+
+
+def changed_meaning(before: Config, now: Config) -> list[str]:
+    """The differences that would make a resumed run another run."""
+    old, new = (dict(flatten(config.model_dump(mode="json"))) for config in (before, now))
+    changed = (key for key in new if old[key] != new[key] and not key.startswith(MAY_CHANGE_ON_RESUME))
+    return [f"{key} was {old[key]!r} and is now {new[key]!r}" for key in changed]
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        yield from (
+            flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+        )
+
+
+def fields(kind: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every setting's dotted name, with its declaration."""
+    for name, field in kind.model_fields.items():
+        section = _sections(kind).get(name)
+        yield from fields(section, f"{prefix}{name}.") if section else [(prefix + name, field)]
+
+
+def _sections(kind: type[BaseModel]) -> dict[str, type[Section]]:
+    types = {name: field.annotation for name, field in kind.model_fields.items()}
+    return {name: t for name, t in types.items() if isinstance(t, type) and issubclass(t, Section)}
+
+
+def _empty_sections(kind: type[BaseModel]) -> dict[str, Any]:
+    return {name: _empty_sections(section) for name, section in _sections(kind).items()}
+
+
+def _parse(text: str | bytes, source: str) -> Any:
+    try:
+        return yaml.load(text, _TextLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{source} is not valid YAML: {error}") from None
+
+
+def _suggestion(key: str, known: list[str]) -> str:
+    below = [name for name in known if name.startswith(f"{key}.")]
+    same_ending = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    close = (
+        below
+        or difflib.get_close_matches(key, known, 1, 0.85)
+        or same_ending
+        or difflib.get_close_matches(key, known, 1)
+    )
+    return f"; did you mean {' or '.join(close)}?" if close else ""
+
+
+def _complaint(error: Any) -> str:
+    key, message = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
+    if error["type"] == "missing":
+        return f"{key} must be set"
+    if isinstance(error["input"], dict):
+        return f"{key}: {message}" if key else message
+    return f"{key}={error['input']}: {message}"

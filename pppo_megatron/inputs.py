@@ -1,0 +1,44 @@
+"""A recipe's model and data, read and checked against each other. No weight is loaded."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from pppo_megatron.config import Config
+from pppo_megatron.data.problem import Prompt
+from pppo_megatron.data.prompts import build_prompts
+from pppo_megatron.data.reading import read_problems
+from pppo_megatron.data.splits import hold_out
+from pppo_megatron.errors import InputError
+from pppo_megatron.model.layout import check_layout
+from pppo_megatron.model.source import open_model
+from pppo_megatron.toy.make import make_toy_task
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    model_folder: Path
+    train: list[Prompt]
+    validation: list[Prompt]
+    context: int
+    """The longest prompt and response together."""
+
+
+def read_inputs(config: Config, ranks: int) -> Inputs:
+    if config.toy_task:
+        make_toy_task(Path(config.toy_task).expanduser())
+    problems = read_problems(config.data)
+    source = open_model(config.model.path)
+    check_layout(config.parallel, source.config, ranks)
+    prompts = build_prompts(problems, source.tokenizer, config.data)
+    longest, cap = max(len(prompt.ids) for prompt in prompts), config.rollout.max_response_tokens
+    if longest + cap > (positions := source.config.max_position_embeddings):
+        raise InputError(
+            f"rollout.max_response_tokens={cap} after a prompt of {longest} tokens is more than the model's "
+            f"{positions} positions; lower it or data.max_prompt_tokens"
+        )
+    train, validation = hold_out(prompts, config.validation.size, config.seed)
+    log.info("%d questions to train on, %d held out for validation", len(train), len(validation))
+    return Inputs(source.folder, train, validation, longest + cap)

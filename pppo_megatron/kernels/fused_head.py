@@ -1,0 +1,100 @@
+"""The vocabulary projection and the objective in one pass, a chunk of tokens at a time.
+
+A token's gradient depends only on its own log-prob. So a chunk can go from logits to the objective and back to
+both gradients at once: three matrix products, and never more than one chunk of logits in memory. `weight` is
+this rank's slice of the vocabulary, and `group` holds the ranks with the other slices.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+RowKernel = Callable[[Tensor, Tensor, Any], tuple[Tensor, Callable[[Tensor], Tensor]]]
+"""From logits (which it may overwrite), targets and the group to the targets' log-probs, and to a function
+from the gradient of those log-probs to the gradient of the logits."""
+
+
+def torch_rows(logits: Tensor, targets: Tensor, group: Any) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    columns, mine = _local_columns(logits, targets, group)
+    picked = logits.gather(1, columns)[:, 0] * mine
+    peak = logits.amax(1)
+    exponentials = logits.sub_(peak[:, None]).exp_()
+    log_sums, picked = _from_all_ranks(group, peak + exponentials.sum(1).log(), picked)
+    log_sum = log_sums.logsumexp(0)
+
+    def backward(gradient: Tensor) -> Tensor:
+        spread = exponentials.mul_((-gradient * (peak - log_sum).exp())[:, None])
+        return spread.scatter_add_(1, columns, (gradient * mine)[:, None])
+
+    return picked.sum(0) - log_sum, backward
+
+
+@dataclass(frozen=True)
+class FusedHead:
+    group: Any
+    temperature: float
+    chunk: int
+    kernel: RowKernel = torch_rows
+
+    def train(
+        self, hidden: Tensor, weight: Tensor, targets: Tensor, loss: Callable[[Tensor, slice], Tensor]
+    ) -> Tensor:
+        """Add the gradient of Σ loss(log-probs, chunk) to `weight.main_grad`; return this rank's for `hidden`."""
+        hidden_gradient = torch.empty_like(hidden)
+        for chunk, logits in self._logits(hidden, weight):
+            log_probs, backward = self.kernel(logits, targets[chunk], self.group)
+            with torch.enable_grad():
+                (gradient,) = torch.autograd.grad(loss(log_probs.requires_grad_(), chunk), log_probs)
+            logits_gradient = backward(gradient / self.temperature).to(hidden.dtype)
+            torch.mm(logits_gradient, weight, out=hidden_gradient[chunk])
+            _accumulate(weight.main_grad, logits_gradient.T, hidden[chunk])  # type: ignore[attr-defined]
+        return hidden_gradient
+
+    def score(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+        """[tokens, 3]: log-prob, entropy, and self-certainty, which is KL(uniform ‖ policy)."""
+        scores = hidden.new_empty((len(hidden), 3), dtype=torch.float32)
+        vocabulary = len(weight) * self.group.size()
+        for chunk, logits in self._logits(hidden, weight):
+            columns, mine = _local_columns(logits, targets[chunk], self.group)
+            expected = torch.linalg.vecdot(logits.softmax(1), logits)
+            local = logits.logsumexp(1), logits.gather(1, columns)[:, 0] * mine, expected, logits.sum(1)
+            log_sums, picked, expected, totals = _from_all_ranks(self.group, *local)
+            log_sum = log_sums.logsumexp(0)
+            scores[chunk, 0] = picked.sum(0) - log_sum
+            scores[chunk, 1] = log_sum - (log_sums.softmax(0) * expected).sum(0)
+            scores[chunk, 2] = log_sum - totals.sum(0) / vocabulary - math.log(vocabulary)
+        return scores
+
+    def _logits(self, hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        for start in range(0, len(hidden), self.chunk):
+            chunk = slice(start, start + self.chunk)
+            logits = (hidden[chunk] @ weight.T).float()
+            yield chunk, logits if self.temperature == 1 else logits.div_(self.temperature)
+
+
+def _local_columns(logits: Tensor, targets: Tensor, group: Any) -> tuple[Tensor, Tensor]:
+    """Each target's column in this rank's slice (0 if it lies in another's), and whether it is there."""
+    columns = targets - group.rank() * logits.shape[1]
+    mine = (columns >= 0) & (columns < logits.shape[1])
+    return (columns * mine)[:, None], mine
+
+
+def _from_all_ranks(group: Any, *values: Tensor) -> tuple[Tensor, ...]:
+    """Each of `values` as [ranks, tokens], in one collective."""
+    gathered = [torch.stack(values) for _ in range(group.size())]
+    if group.size() > 1:
+        dist.all_gather(gathered, torch.stack(values), group)
+    return torch.stack(gathered).unbind(1)
+
+
+def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right, in fp32 whatever the inputs' type."""
+    if left.is_cuda and left.dtype != total.dtype:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total.addmm_(left.float(), right.float())

@@ -1,0 +1,77 @@
+"""Algorithm 1."""
+
+from contextlib import ExitStack
+from statistics import fmean
+from typing import Any
+
+from pppo_megatron.algorithm.groups import Group
+from pppo_megatron.config import Config
+from pppo_megatron.data.splits import draw
+from pppo_megatron.errors import RunError
+from pppo_megatron.rollout.engine import Sampling
+from pppo_megatron.rollout.sampler import Plan, stream_seed
+from pppo_megatron.run import Run
+from pppo_megatron.training.monitor import rollout_metrics
+from pppo_megatron.training.step import learn
+from pppo_megatron.world import World
+
+
+def train(world: World, config: Config) -> None:
+    with ExitStack() as stack:
+        run = Run(config, world, stack)
+        if run.progress.step == 0 and run.inputs.validation:
+            run.record({"eta": run.progress.schedule.eta} | validate(run), [])
+        run.save()
+        while run.progress.step < config.steps:
+            with run.clock("step"):
+                groups, metrics = step(run)
+            if run.inputs.validation and (on_schedule(run) or run.progress.step == config.steps):
+                metrics |= validate(run)
+            run.record(metrics, groups)
+            run.save()
+
+
+def step(run: Run) -> tuple[list[Group], dict[str, Any]]:
+    """Lines 2 to 15."""
+    config, progress = run.config, run.progress
+    algorithm, rollout, eta = config.algorithm, config.rollout, progress.schedule.eta
+    prompts = draw(run.inputs.train, progress.position, rollout.questions_per_step, config.seed)
+    progress.step += 1
+    progress.position += len(prompts)
+
+    sampling = Sampling(rollout.temperature)
+    plan = Plan(
+        algorithm.outputs, rollout.max_response_tokens, sampling, algorithm.continuations, eta, log_probs=True
+    )
+    run.engine.take_metrics()  # those of a validation
+    with run.clock("sample"):
+        groups = run.sampler.sample(prompts, plan, stream_seed(config.seed, "train", progress.step))
+    metrics = {"eta": eta} | rollout_metrics(groups) | run.engine.take_metrics()
+
+    with run.trainer_turn() as trainer, run.clock("train"):
+        metrics |= learn(trainer, groups, algorithm)
+    if (gap := metrics.get("log_prob_gap", 0)) > rollout.max_log_prob_gap:
+        raise RunError(
+            f"at step {progress.step} the trainer's and the engine's log-probs differ by {gap:.3g} nats a token, "
+            f"above rollout.max_log_prob_gap={rollout.max_log_prob_gap}: they are not running the same model"
+        )
+    return groups, metrics
+
+
+def validate(run: Run) -> dict[str, float]:
+    """Lines 16 to 18."""
+    config, progress, settings = run.config, run.progress, run.config.validation
+    sampling = Sampling(settings.temperature, settings.top_p, settings.top_k)
+    plan = Plan(settings.samples, config.rollout.max_response_tokens, sampling)
+    seed = stream_seed(config.seed, "validation", progress.step)
+    with run.clock("validation"):
+        groups = run.sampler.sample(run.inputs.validation, plan, seed, "validating")
+    accuracy = fmean(output.correct for group in groups for output in group.outputs)
+    progress.validations.append((progress.step, progress.schedule.eta, accuracy))
+    if on_schedule(run):  # the extra one at the last step must not move η, as the run may be extended
+        progress.schedule = progress.schedule.after(accuracy, config.algorithm.prefix)
+    return {"validation_accuracy": accuracy}
+
+
+def on_schedule(run: Run) -> bool:
+    return run.progress.step % run.config.validation.every == 0

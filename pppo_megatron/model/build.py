@@ -1,0 +1,118 @@
+"""The one place where a Megatron model is made. Its shape is read from the Hugging Face config."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from pppo_megatron.model.cpu import megatron_device
+from pppo_megatron.model.layers import Norm, PackedAttention
+from pppo_megatron.model.layout import expert_count, stage_layers
+from pppo_megatron.model.settings import ModelSettings, ParallelSettings
+
+
+@megatron_device()
+def start_parallel(parallel: ParallelSettings) -> None:
+    """Form Megatron's process groups, in place of any that it has."""
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        parallel.tensor,
+        parallel.pipeline,
+        expert_model_parallel_size=parallel.expert,
+        expert_tensor_parallel_size=1,
+    )
+    tensor_parallel.model_parallel_cuda_manual_seed(
+        0
+    )  # recomputation needs the tracker; nothing draws from it
+
+
+@megatron_device()
+def build_model(hf: Any, model: ModelSettings, parallel: ParallelSettings) -> GPTModel:
+    """This rank's part of the model, with its weights not yet set."""
+    config = transformer_config(hf, model, parallel)
+    gpt = GPTModel(
+        config,
+        _local_layers(config),
+        vocab_size=hf.vocab_size,
+        max_sequence_length=hf.max_position_embeddings,
+        pre_process=parallel_state.is_pipeline_first_stage(),
+        post_process=parallel_state.is_pipeline_last_stage(),
+        share_embeddings_and_output_weights=hf.tie_word_embeddings,
+        position_embedding_type="rope",
+        rotary_base=hf.rope_parameters["rope_theta"],
+    )
+    device = torch.cuda.current_device()
+    if (scaling := hf.rope_parameters["rope_type"]) != "default":
+        gpt.rotary_pos_emb.inv_freq = ROPE_INIT_FUNCTIONS[scaling](hf)[0].to(device)
+    return gpt.to(device, config.params_dtype)
+
+
+def transformer_config(hf: Any, model: ModelSettings, parallel: ParallelSettings) -> TransformerConfig:
+    dtype = getattr(torch, model.dtype)
+    options: dict[str, Any] = {}
+    if parallel.pipeline > 1:
+        stages = "|".join("t" * layers for layers in stage_layers(hf.num_hidden_layers, parallel.pipeline))
+        options["pipeline_model_parallel_layout"] = f"E{stages}L"  # embedding, transformer layers, loss
+    if model.recompute:
+        options |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    if experts := expert_count(hf):
+        options |= {
+            "num_moe_experts": experts,
+            "moe_ffn_hidden_size": hf.moe_intermediate_size,
+            "moe_router_topk": hf.num_experts_per_tok,
+            "moe_router_pre_softmax": not hf.norm_topk_prob,
+            "moe_router_load_balancing_type": "none",
+            "moe_router_dtype": "fp32",
+        }
+    return TransformerConfig(
+        num_layers=hf.num_hidden_layers,
+        hidden_size=hf.hidden_size,
+        ffn_hidden_size=hf.intermediate_size,
+        num_attention_heads=hf.num_attention_heads,
+        num_query_groups=hf.num_key_value_heads,
+        kv_channels=hf.head_dim,
+        normalization="RMSNorm",
+        layernorm_epsilon=hf.rms_norm_eps,
+        qk_layernorm=hf.model_type != "llama",
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_bias_linear=False,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        perform_initialization=False,
+        tensor_model_parallel_size=parallel.tensor,
+        sequence_parallel=parallel.tensor > 1,
+        pipeline_model_parallel_size=parallel.pipeline,
+        expert_model_parallel_size=parallel.expert,
+        expert_tensor_parallel_size=1,
+        moe_token_dispatcher_type="alltoall",
+        variable_seq_lengths=True,
+        # With a token count of 0 this stops Megatron from dividing by micro-batches or ranks. The objective
+        # normalises itself, and the fused head's weight gradient would escape any later scaling.
+        calculate_per_token_loss=True,
+        **options,
+    )
+
+
+def _local_layers(config: TransformerConfig) -> TransformerBlockSubmodules:
+    spec = get_gpt_layer_local_spec(
+        config.num_moe_experts,
+        moe_grouped_gemm=False,
+        qk_layernorm=config.qk_layernorm,
+        normalization="RMSNorm",
+    )
+    layer, attention = spec.submodules, spec.submodules.self_attention.submodules
+    layer.input_layernorm = layer.pre_mlp_layernorm = Norm
+    attention.core_attention = PackedAttention
+    if config.qk_layernorm:
+        attention.q_layernorm = attention.k_layernorm = Norm
+    return TransformerBlockSubmodules([spec] * get_num_layers_to_build(config), layer_norm=Norm)

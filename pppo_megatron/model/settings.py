@@ -1,0 +1,31 @@
+"""Settings under `model` and `parallel`."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from pppo_megatron.section import Section
+
+
+class ModelSettings(Section):
+    path: str = Field(min_length=1)
+    """A Hub id, a Hugging Face folder or a Megatron checkpoint, of a Qwen3 or Llama-architecture model."""
+    dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    """For computing and for the exported model. The optimizer's master weights are always float32."""
+    recompute: bool = False
+    """Compute each layer's activations again in the backward pass, which saves most of their memory."""
+    micro_batch_tokens: int = Field(default=8192, ge=1)
+    """Sequences are packed into micro-batches of at most this many tokens. A longer one goes alone."""
+    head_chunk_tokens: int = Field(default=1024, ge=1)
+    """Tokens whose logits exist at one time."""
+
+
+class ParallelSettings(Section):
+    tensor: int = Field(default=1, ge=1)
+    """Ranks that split each layer. Above 1, sequence parallelism is on too."""
+    pipeline: int = Field(default=1, ge=1)
+    """Stages that split the layers. Where they do not divide evenly, the last stages get one fewer."""
+    data: int | None = Field(default=None, ge=1)
+    """Copies of the model. By default, as many as the ranks or GPUs allow."""
+    expert: int = Field(default=1, ge=1)
+    """Ranks that split a mixture's experts, out of each stage's tensor × data ranks."""

@@ -1,0 +1,64 @@
+"""Between whole Hugging Face tensors and the shards that the ranks hold."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from torch import Tensor
+
+from pppo_megatron.model.weight_map import EMBEDDING, OUTPUT, weight_map
+from pppo_megatron.world import World
+
+
+def local_parameters(gpt: Any) -> dict[str, Tensor]:
+    """This rank's parameters under their names in the weight map. Megatron numbers them within the rank."""
+    experts = (gpt.config.num_moe_experts or 0) // gpt.config.expert_model_parallel_size
+    first_expert = experts * parallel_state.get_expert_model_parallel_rank()
+    parameters = {}
+    for name, parameter in gpt.named_parameters():
+        name = re.sub(
+            r"(?<=layers\.)\d+", lambda n: str(gpt.decoder.layers[int(n[0])].layer_number - 1), name
+        )
+        name = re.sub(r"(?<=local_experts\.)\d+", lambda n: str(first_expert + int(n[0])), name)
+        if name == OUTPUT and gpt.share_embeddings_and_output_weights:  # the last stage's own copy
+            name = EMBEDDING
+        parameters[name] = parameter
+    return parameters
+
+
+@torch.no_grad()
+def import_weights(gpt: Any, hf: Any, tensors: Any) -> None:
+    """Set every parameter from `tensors`, which gives a Hugging Face tensor for its name."""
+    weights = {weight.name: weight for weight in weight_map(hf)}
+    group = parallel_state.get_tensor_model_parallel_group()
+    for name, parameter in local_parameters(gpt).items():
+        weight = weights[name]
+        parameter.copy_(weight.shard([tensors[part] for part in weight.parts], group.rank(), group.size()))
+
+
+def export_weights(
+    gpt: Any, hf: Any, world: World, value: Callable[[Tensor], Tensor] = Tensor.detach
+) -> Iterator[tuple[str, Tensor]]:
+    """Whole Hugging Face tensors on every rank, one parameter at a time. All ranks must read to the end."""
+    mine, group = local_parameters(gpt), parallel_state.get_tensor_model_parallel_group()
+    holdings = world.gather((group.rank(), set(mine)))
+    example = value(next(iter(mine.values())))
+    for weight in weight_map(hf):
+        shards = []
+        for piece in range(weight.shard_count(group.size())):
+            holders = [
+                rank
+                for rank, (its_piece, names) in enumerate(holdings)
+                if weight.name in names and (weight.split is None or its_piece == piece)
+            ]
+            if world.rank in holders:
+                shard = value(mine[weight.name])
+            else:
+                shard = example.new_empty(weight.shard_shape(group.size()))
+            if len(holders) < world.size:
+                dist.broadcast(shard, holders[0])
+            shards.append(shard)
+        yield from weight.unshard(shards).items()

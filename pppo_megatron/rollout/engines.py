@@ -1,0 +1,26 @@
+"""Choosing the engine."""
+
+from pathlib import Path
+
+import torch
+
+from pppo_megatron.model.source import ModelSource
+from pppo_megatron.rollout.embedded.engine import EmbeddedEngine
+from pppo_megatron.rollout.engine import Engine
+from pppo_megatron.rollout.settings import RolloutSettings
+from pppo_megatron.world import World
+
+
+def start_engine(
+    settings: RolloutSettings,
+    source: ModelSource,
+    dtype: torch.dtype,
+    context: int,
+    world: World,
+    work_dir: Path,
+) -> Engine:
+    if settings.engine == "embedded":
+        return EmbeddedEngine(settings.embedded, source.config, dtype, source.end_ids, context, world)
+    from pppo_megatron.rollout.sglang.engine import SglangEngine
+
+    return SglangEngine(settings.sglang, source.folder, dtype, source.end_ids, context, world, work_dir)

@@ -1,0 +1,50 @@
+"""Settings under `rollout` and `validation`."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from pppo_megatron.rollout.sglang.settings import SglangSettings
+from pppo_megatron.section import Section
+
+
+class EmbeddedSettings(Section):
+    kv_gib: float | None = Field(default=None, gt=0)
+    """Each rank's KV pool. By default 4 on a CPU; on a GPU, 80% of its memory less the weights."""
+    max_rows: int = Field(default=512, ge=1)
+    """The most samples decoded at once."""
+
+
+class RolloutSettings(Section):
+    engine: Literal["embedded", "sglang"] = "embedded"
+    """What samples: a copy of the model inside each rank, or SGLang servers."""
+    questions_per_step: int = Field(default=32, ge=1)
+    """Questions drawn for each step."""
+    max_response_tokens: int = Field(default=10240, ge=1)
+    """The cap on an output, and on a prefix with its continuation. A response that it cuts off is wrong."""
+    temperature: float = Field(default=1.0, gt=0)
+    """For sampling and for the log-probs that are trained. Training never uses top-p or top-k."""
+    max_log_prob_gap: float = Field(default=0.1, gt=0)
+    """The run stops if trainer and engine differ by more than this, in mean nats a trained token."""
+    embedded: EmbeddedSettings = EmbeddedSettings()
+    sglang: SglangSettings = SglangSettings()
+
+    @property
+    def colocated(self) -> bool:
+        """Engine and trainer take turns on the same devices."""
+        return self.engine == "embedded" or self.sglang.colocated
+
+
+class ValidationSettings(Section):
+    size: int = Field(default=512, ge=0)
+    """Questions held out of the training set, at most a tenth of it. With 0 there are none and η stays."""
+    every: int = Field(default=10, ge=1)
+    """Steps between validations."""
+    samples: int = Field(default=4, ge=1)
+    """Samples for each question."""
+    temperature: float = Field(default=0.6, gt=0)
+    """Sampling temperature."""
+    top_p: float = Field(default=0.95, gt=0, le=1)
+    """Sample from the likeliest tokens that hold this much probability."""
+    top_k: int | None = Field(default=20, ge=1)
+    """Sample from this many likeliest tokens; `null` for all."""

@@ -1,0 +1,90 @@
+"""Writes the toy task's problems, and a tiny Qwen3 warm-started on demonstrations of other problems."""
+
+import json
+import logging
+import random
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from filelock import FileLock
+from tokenizers import Tokenizer, models, pre_tokenizers
+from tqdm import trange
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from pppo_megatron.model.hf_files import write_weights
+from pppo_megatron.toy import task
+
+log = logging.getLogger(__name__)
+
+PROBLEMS, BATCH, END, UNKNOWN = 5000, 64, "<end>", "<unknown>"
+VOCABULARY = {word: number for number, word in enumerate([*task.WORDS, END, UNKNOWN])}
+
+
+def make_toy_task(folder: Path, seed: int = 0, warm_steps: int = 2000) -> None:
+    """The model comes last and appears at once, so that it marks the folder as complete."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        if (folder / "model").exists():
+            return
+        log.info("making the toy task and its model in %s", folder)
+        rng = random.Random(seed)
+        problems = dict.fromkeys(task.draw_digits(rng) for _ in range(PROBLEMS))
+        rows = (
+            {"question": task.question(digits), "answer": str(task.answer(digits))} for digits in problems
+        )
+        (folder / "problems.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        torch.manual_seed(seed)
+        model = _new_model()
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # at this size, threads mostly wait for each other
+        _warm_start(model, set(problems), rng, warm_steps)
+        torch.set_num_threads(threads)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            draft = Path(scratch) / "model"
+            model.config.architectures = [type(model).__name__]
+            model.config.save_pretrained(draft)
+            write_weights(draft, ((name, p.detach()) for name, p in model.named_parameters()))
+            toy_tokenizer().save_pretrained(draft)
+            draft.rename(folder / "model")
+
+
+def toy_tokenizer() -> PreTrainedTokenizerFast:
+    words = Tokenizer(models.WordLevel(VOCABULARY, unk_token=UNKNOWN))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=words, eos_token=END, unk_token=UNKNOWN)
+
+
+def _new_model() -> Any:
+    config = AutoConfig.for_model(
+        "qwen3",
+        vocab_size=len(VOCABULARY),
+        hidden_size=64,
+        intermediate_size=192,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=16,
+        max_position_embeddings=512,
+        tie_word_embeddings=True,
+        eos_token_id=VOCABULARY[END],
+    )
+    return AutoModelForCausalLM.from_config(config)
+
+
+def _warm_start(model: Any, unseen: set[task.Digits], rng: random.Random, steps: int) -> None:
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3, betas=(0.9, 0.98), weight_decay=0.1, fused=True)
+    rate = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda s: min((s + 1) / 50, 1, 3 * (1 - s / steps)))
+    for _ in trange(steps, desc="warm start", leave=False, disable=None):
+        batch = [digits for _ in range(BATCH) if (digits := task.draw_digits(rng)) not in unseen]
+        texts = [f"{task.question(digits)} {task.demonstration(digits, rng)} {END}" for digits in batch]
+        ids = torch.tensor([[VOCABULARY[word] for word in text.split()] for text in texts])
+        asked = len(task.question(batch[0]).split())
+        logits = model(ids[:, :-1], use_cache=False).logits[:, asked - 1 :]
+        F.cross_entropy(logits.mT, ids[:, asked:]).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        rate.step()

@@ -1,0 +1,85 @@
+import random
+import statistics
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pppo_megatron.algorithm.groups import Continuation, Group, Output
+from pppo_megatron.algorithm.objective import clipped_objective
+from pppo_megatron.algorithm.prefix import Schedule, prefix_length
+from pppo_megatron.algorithm.rewards import accumulated_reward, advantages
+from pppo_megatron.algorithm.rows import prefix_rows
+from pppo_megatron.algorithm.settings import AlgorithmSettings, PrefixSettings
+from pppo_megatron.data.problem import Problem, Prompt
+
+
+def etas(accuracies, **settings):
+    settings = PrefixSettings(**settings)
+    schedule = Schedule(settings.start)
+    return [(schedule := schedule.after(accuracy, settings)).eta for accuracy in accuracies]
+
+
+def test_prefix_length_is_exact_where_floats_are_not():
+    assert int(0.35 * 180) == 62
+    assert prefix_length(0.35, 180) == 63
+
+
+@given(st.integers(1, 100), st.integers(0, 40000))
+def test_prefix_length_is_the_floor(percent, length):
+    assert prefix_length(percent / 100, length) == percent * length // 100
+
+
+def test_eta_climbs_on_a_flat_curve_and_stops_at_its_end():
+    assert etas([0.5] * 18) == [0.15] * 3 + [0.2] * 3 + [0.25] * 3 + [0.3] * 3 + [0.35] * 6
+
+
+def test_eta_holds_on_a_noisy_rising_curve():
+    rng = random.Random(0)
+    curve = [0.3 + 0.01 * i + rng.uniform(-0.014, 0.014) for i in range(50)]
+    assert set(etas(curve)) == {0.15}
+    assert etas(curve, patience=1)[-1] == 0.35  # the noise is real: Eq. 6 taken literally runs away on it
+
+
+def test_a_peak_before_a_rise_is_forgotten():
+    assert etas([0.9, 0.4, 0.4, 0.4, 0.41, 0.42, 0.43, 0.44]) == [0.15] * 3 + [0.2] * 5
+
+
+def test_a_start_above_the_usual_end_holds():
+    assert set(etas([0.5] * 9, start=0.5)) == {0.5}
+
+
+def test_reward_counts_the_output_and_its_continuations():
+    continuations = [Continuation(1, correct) for correct in (True, False, True)]
+    assert accumulated_reward(Output([1], 0, True, continuations=continuations)) == 3
+    assert accumulated_reward(Output([1], 0, False)) == 0
+
+
+@given(st.lists(st.integers(0, 9), min_size=2, max_size=64))
+def test_advantages_are_standardised(rewards):
+    mean, deviation = statistics.mean(rewards), statistics.stdev(rewards)
+    assert advantages(rewards) == pytest.approx([(reward - mean) / (deviation + 1e-6) for reward in rewards])
+
+
+@given(st.floats(-10, 10), st.integers(2, 64))
+def test_equal_rewards_give_exactly_zero(reward, count):
+    assert advantages([reward] * count) == [0] * count
+
+
+def test_dropped_rows_still_count_in_the_normaliser():
+    def group(*outputs):
+        made = [Output([7] * n, cut, right, log_probs=[-1.0] * n) for n, cut, right in outputs]
+        return Group(Prompt(Problem("id", "?", "1"), [5]), made)
+
+    (row,) = prefix_rows([group((20, 3, True), (5, 0, False)), group((9, 1, True), (9, 1, True))])
+    assert row.tokens == [7, 7, 7]
+    assert row.terms["weight"] == 1 / (25 * 2)
+    assert row.terms["advantage"] == pytest.approx(0.5**0.5, rel=1e-5)
+
+
+def test_importance_weights_are_capped_and_carry_no_gradient():
+    log_probs = torch.tensor([0.1, 0.4, 0.9]).log().requires_grad_()
+    terms = {"advantage": torch.ones(3), "weight": torch.ones(3), "sampled": torch.tensor([0.2] * 3).log()}
+    clipped_objective(AlgorithmSettings(importance_cap=3), log_probs, terms)["loss"].backward()
+    assert log_probs.grad.tolist() == pytest.approx([-0.5, -2, -3])

@@ -1,0 +1,92 @@
+from concurrent.futures import Future
+
+import pytest
+from test_embedded_engine import make_engine
+from tiny import END, tiny_model
+
+from pppo_megatron.data.problem import Problem, Prompt
+from pppo_megatron.errors import RunError
+from pppo_megatron.grading.pool import Verdict
+from pppo_megatron.rollout.engine import Sampling
+from pppo_megatron.rollout.sampler import Plan, Sampler
+
+PROMPTS = [Prompt(Problem(str(i), "?", "1"), ids) for i, ids in enumerate([[5, 6], [7, 8, 9], [5, 6]])]
+
+
+class Recorder:
+    """Calls a response right if it has an even number of tokens, and keeps what it was shown."""
+
+    def __init__(self):
+        self.texts = []
+
+    def submit(self, problem, text, truncated):
+        self.texts.append((problem.id, text))
+        future = Future()
+        future.set_result(Verdict(not truncated and len(text.split()) % 2 == 0, False))
+        return future
+
+
+def sample(grader, prompts=PROMPTS, seed=0, **changes):
+    engine = make_engine(tiny_model(), end_ids=(END, 2, 3))
+    sampler = Sampler(engine, grader, lambda ids: "".join(f"{i} " for i in ids), engine.world)
+    plan = Plan(
+        **{"outputs": 8, "max_tokens": 30, "sampling": Sampling(), "continuations": 8, "eta": 0.35} | changes
+    )
+    groups = sampler.sample(prompts, plan, seed)
+    assert engine.pool.free == engine.pool.size
+    return groups
+
+
+def test_prefix_and_continuation_are_graded_as_one_text_within_the_cap():
+    grader = Recorder()
+    groups = sample(grader)
+    assert [group.prompt for group in groups] == PROMPTS and len(grader.texts) == 3 * 72
+    for group in groups:
+        assert len(group.outputs) == 8
+        for output in group.outputs:
+            assert output.prefix_length == len(output.ids) * 35 // 100 and len(output.continuations) == 8
+            assert output.correct == (not output.truncated and len(output.ids) % 2 == 1)
+            for c in output.continuations:
+                whole = output.prefix_length + c.length
+                assert whole == 30 if c.truncated else whole <= 30
+                assert c.correct == (not c.truncated and whole % 2 == 1)
+            prefix = "".join(f"{i} " for i in output.ids[: output.prefix_length])
+            shown = [
+                text for id, text in grader.texts if id == group.prompt.problem.id and text.startswith(prefix)
+            ]
+            assert len(shown) >= sum(not c.truncated for c in output.continuations)
+    outputs = [output for group in groups for output in group.outputs]
+    assert any(o.prefix_length == 0 for o in outputs) and any(o.truncated for o in outputs)
+
+
+def test_streams_are_seeded_and_independent():
+    grader = Recorder()
+    groups = sample(grader, eta=0.01)  # every prefix is empty, so a shared stream would give equal texts
+    long = [text for _, text in grader.texts if len(text.split()) > 6]
+    assert len(long) > 50 and len(set(long)) == len(long)
+    assert sample(Recorder(), eta=0.01) == groups != sample(Recorder(), seed=1, eta=0.01)
+
+
+@pytest.mark.parametrize(("continuations", "eta"), [(0, 0.35), (4, 1.0)])
+def test_nothing_more_is_decoded_with_no_continuations_or_nothing_to_continue(continuations, eta):
+    grader = Recorder()
+    for output in sample(grader, continuations=continuations, eta=eta)[0].outputs:
+        assert [(c.length, c.correct) for c in output.continuations] == [(0, output.correct)] * continuations
+    assert len(grader.texts) == 3 * 8
+
+
+def test_thinking_that_the_prompt_opened_is_shown_to_the_grader():
+    grader = Recorder()
+    sample(grader, [Prompt(PROMPTS[0].problem, [5], opens_thinking=True)], continuations=0)
+    assert {text[:7] for _, text in grader.texts if text} == {"<think>"}
+
+
+def test_a_failed_grade_is_never_a_reward_of_zero():
+    class Failing:
+        def submit(self, *_):
+            future = Future()
+            future.set_exception(RunError("lost"))
+            return future
+
+    with pytest.raises(RunError, match="lost"):
+        sample(Failing())

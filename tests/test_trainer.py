@@ -1,0 +1,235 @@
+"""The real Megatron trainer against the paper's equations on `transformers`, in every layout."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from reference import assert_close, paper_loss, random_groups, saved_names
+from tiny import VOCAB, log_probs, tiny_model
+
+from pppo_megatron.algorithm.objective import clipped_objective
+from pppo_megatron.algorithm.rows import Row, prefix_rows
+from pppo_megatron.algorithm.settings import AlgorithmSettings
+from pppo_megatron.model.build import build_model, start_parallel
+from pppo_megatron.model.settings import ModelSettings, ParallelSettings
+from pppo_megatron.model.shards import import_weights
+from pppo_megatron.ranks import local_ranks, run_ranks
+from pppo_megatron.training.settings import OptimizerSettings
+from pppo_megatron.training.step import learn
+from pppo_megatron.training.trainer import Trainer
+
+pytestmark = pytest.mark.megatron
+
+ETA, TEMPERATURE = 0.35, 0.7
+OBJECTIVE = partial(clipped_objective, AlgorithmSettings())
+# With so large an ε, Adam's step is −1000 × the gradient. It is thus read after all reductions, as it is applied.
+REVEALING = OptimizerSettings(lr=1e11, eps=1e8, betas=(0, 0), weight_decay=0, max_grad_norm=1e9)
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 1e4,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+}
+
+
+def make_trainer(world, hf, layout=None, optimizer=REVEALING, **changes):
+    parallel = ParallelSettings(**layout or {})
+    settings = ModelSettings(
+        **{"path": "-", "dtype": "float32", "micro_batch_tokens": 40, "head_chunk_tokens": 7} | changes
+    )
+    start_parallel(parallel)
+    gpt = build_model(hf.config, settings, parallel)
+    import_weights(gpt, hf.config, saved_names(hf.named_parameters()))
+    return Trainer(gpt, hf.config, settings, optimizer, TEMPERATURE, world)
+
+
+def weights(trainer):
+    return {name: tensor.cpu().double() for name, tensor in trainer.weights()}
+
+
+def on_ranks(layout, check, *arguments):
+    run_ranks(lambda: local_ranks(ParallelSettings(**layout), 0), check, layout, *arguments)
+
+
+def check_gradients(world, layout, model, settings, one_row=False):
+    hf = tiny_model(**model)
+    trainer, policy = make_trainer(world, hf, layout, **settings), copy.deepcopy(hf).double()
+    before = weights(trainer)
+    assert_close(before, saved_names(policy.named_parameters()), 0)
+    old_policy = copy.deepcopy(policy)
+    for parameter in old_policy.parameters():
+        parameter.data += 0.01 * torch.randn_like(parameter)
+    groups = random_groups(policy, 1 if one_row else 4, ETA, TEMPERATURE)
+    if one_row:
+        del groups[0].outputs[1:3]
+    rows = [
+        replace(
+            r,
+            terms=r.terms | {"old": log_probs(old_policy, r.prompt, r.tokens, TEMPERATURE).detach().numpy()},
+        )
+        for r in prefix_rows(groups)
+    ]
+    assert len(rows) == 1 if one_row else len(rows) > 5
+    check_scores(trainer, policy, rows)  # first, as a scoring pass must leave no gradient behind
+
+    result = trainer.update(rows, OBJECTIVE)
+    loss, clipped = paper_loss(policy, old_policy, groups, ETA, TEMPERATURE)
+    loss.backward()
+    want = saved_names((name, parameter.grad) for name, parameter in policy.named_parameters())
+    assert one_row or 0.1 < clipped < 0.9
+    assert result["clipped"] / sum(len(row.tokens) for row in rows) == pytest.approx(clipped)
+    assert result["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert result["grad_norm"] == pytest.approx(
+        torch.cat([g.flatten() for g in want.values()]).norm(), rel=1e-4
+    )
+    assert_close({name: (before[name] - after) / 1000 for name, after in weights(trainer).items()}, want)
+
+
+@torch.no_grad()
+def check_scores(trainer, policy, rows):
+    for row, scores in zip(rows, trainer.passes.score(rows), strict=True):
+        logits = policy(torch.tensor([row.prompt + row.tokens])).logits[0, len(row.prompt) - 1 : -1]
+        log_p = (logits / TEMPERATURE).log_softmax(-1)
+        uniform = torch.full_like(log_p, 1 / VOCAB)
+        assert scores.log_probs == pytest.approx(log_p[range(len(log_p)), row.tokens].numpy(), abs=1e-4)
+        assert scores.entropy == pytest.approx(-(log_p.exp() * log_p).sum(1).numpy(), abs=1e-4)
+        assert scores.self_certainty == pytest.approx(
+            (uniform * (uniform.log() - log_p)).sum(1).numpy(), abs=1e-4
+        )
+
+
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [
+        ({}, {}),
+        ({"tied": False}, {"micro_batch_tokens": 4096, "head_chunk_tokens": 4096}),
+        ({}, {"micro_batch_tokens": 1, "recompute": True}),
+        ({"kind": "llama", "rope_parameters": LLAMA3 | {"original_max_position_embeddings": 16}}, {}),
+        ({"kind": "qwen3_moe", "tied": False}, {}),
+        ({"kind": "qwen3_moe", "norm_topk_prob": False}, {}),
+    ],
+)
+def test_loss_and_every_gradient_match_the_paper(model, settings):
+    on_ranks({}, check_gradients, model, settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(
+    ("layout", "kind"),
+    [
+        ({"tensor": 2}, "qwen3"),
+        ({"pipeline": 2}, "qwen3"),  # three layers: an uneven split
+        ({"data": 2}, "qwen3"),
+        ({"tensor": 2, "pipeline": 2}, "qwen3"),
+        ({"expert": 2}, "qwen3_moe"),
+        ({"tensor": 2, "pipeline": 2, "expert": 2}, "qwen3_moe"),
+    ],
+    ids=str,
+)
+def test_every_layout_gives_the_same_gradient(layout, kind, tied):
+    on_ranks(layout, check_gradients, {"kind": kind, "tied": tied}, {"recompute": tied})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "kind"),
+    [
+        ({"data": 2, "tensor": 2}, "qwen3"),
+        ({"data": 2, "pipeline": 2}, "qwen3"),
+        ({"expert": 2}, "qwen3_moe"),
+    ],
+    ids=str,
+)
+def test_a_rank_may_have_nothing_to_train(layout, kind):
+    on_ranks(layout, check_gradients, {"kind": kind}, {}, True)
+
+
+def check_several_updates(world, layout):
+    hf, optimizer = tiny_model(), OptimizerSettings(lr=0.02, eps=1e-3, max_grad_norm=0.05, weight_decay=0.1)
+    trainer, policy = make_trainer(world, hf, optimizer=optimizer), copy.deepcopy(hf).double()
+    old_policy, before = copy.deepcopy(policy), weights(trainer)
+    groups = random_groups(policy, 6, ETA, TEMPERATURE)
+    metrics = learn(trainer, groups, AlgorithmSettings(updates=3))
+
+    matrices, norms = ([p for p in policy.parameters() if p.ndim == ndim] for ndim in (2, 1))
+    adam = torch.optim.AdamW(
+        [{"params": matrices}, {"params": norms, "weight_decay": 0}], 0.02, eps=1e-3, weight_decay=0.1
+    )
+    losses = []
+    for first in range(3):
+        adam.zero_grad()
+        losses.append(paper_loss(policy, old_policy, groups[first::3], ETA, TEMPERATURE)[0])
+        losses[-1].backward()
+        assert torch.nn.utils.clip_grad_norm_(policy.parameters(), 0.05) > 0.05
+        adam.step()
+    assert metrics["updates"] == 3 and metrics["clip_fraction"] > 0 and metrics["log_prob_gap"] < 1e-5
+    assert metrics["loss"] == pytest.approx(sum(losses).item() / 3, rel=1e-4)
+    want = {name: after - before[name] for name, after in saved_names(policy.named_parameters()).items()}
+    assert_close({name: after - before[name] for name, after in weights(trainer).items()}, want, 1e-3)
+
+
+def test_several_updates_follow_adamw_with_the_first_policy_as_old():
+    on_ranks({}, check_several_updates)
+
+
+def check_skipped_updates(world, layout):
+    hf = tiny_model()
+    groups = random_groups(hf, 3, ETA, TEMPERATURE)
+    undisturbed = make_trainer(world, hf, optimizer=OptimizerSettings(lr=0.01))
+    learn(undisturbed, groups, AlgorithmSettings())
+    want = weights(undisturbed)
+
+    trainer = make_trainer(world, hf, optimizer=OptimizerSettings(lr=0.01))
+    assert learn(trainer, groups[1:2], AlgorithmSettings())["updates"] == 0
+    for bad in (float("nan"), float("inf")):
+        row = Row([2, 3], [4, 5], {"advantage": bad, "weight": 1.0, "sampled": 0.0})
+        assert not torch.tensor(trainer.update([row], OBJECTIVE)["grad_norm"]).isfinite()
+    assert_close(weights(trainer), saved_names(hf.named_parameters()), 0)
+    learn(trainer, groups, AlgorithmSettings())  # the same step as without them: Adam's state was not touched
+    assert_close(weights(trainer), want, 0)
+
+
+def test_no_signal_and_non_finite_gradients_change_nothing():
+    on_ranks({}, check_skipped_updates)
+
+
+def check_offload(world, layout, dtype):
+    hf, results = tiny_model(), []
+    groups = random_groups(hf, 3, ETA, TEMPERATURE)
+    for offloads in (False, True):
+        trainer = make_trainer(world, hf, optimizer=OptimizerSettings(lr=0.01), dtype=dtype)
+        for _ in range(2):
+            if offloads:
+                offload = trainer.offload()
+                assert not any(p.untyped_storage().nbytes() for p in trainer.gpt.parameters())
+                offload.restore()
+            learn(trainer, groups, AlgorithmSettings())
+        results.append(weights(trainer))
+    assert_close(*results, 0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_offloading_changes_no_result(dtype):
+    on_ranks({}, check_offload, dtype)
+
+
+def check_master_weights(world, layout):
+    hf = tiny_model().bfloat16().float()
+    trainer = make_trainer(world, hf, optimizer=OptimizerSettings(lr=2e-4, weight_decay=0), dtype="bfloat16")
+    name, groups = "model.norm.weight", random_groups(hf, 1, ETA, TEMPERATURE)
+    before = weights(trainer)[name]
+    learn(trainer, groups, AlgorithmSettings())
+    assert torch.equal(
+        weights(trainer)[name], before
+    )  # one step is below bfloat16's resolution at 0.5 to 1.5
+    for _ in range(25):
+        learn(trainer, groups, AlgorithmSettings())
+    assert (weights(trainer)[name] != before).float().mean() > 0.5
+
+
+def test_small_steps_add_up_in_bfloat16():
+    on_ranks({}, check_master_weights)
