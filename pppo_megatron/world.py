@@ -84,6 +84,11 @@ def joined_world() -> Iterator[World]:
     else:
         dist.init_process_group(backend, env.get("PPPO_RENDEZVOUS"), rank=rank, world_size=size)
     control = dist.new_group(backend="gloo", timeout=timedelta(days=2))
-    yield World(device, rank, size, int(env.get("LOCAL_RANK", 0)), local_size, control)
-    dist.barrier(control)  # not after a failure, when the other ranks may never arrive
+    try:
+        yield World(device, rank, size, int(env.get("LOCAL_RANK", 0)), local_size, control)
+    except BaseException:
+        if size == 1:  # with other ranks, which may be dead, shutting down in order could hang
+            dist.destroy_process_group()
+        raise
+    dist.barrier(control)
     dist.destroy_process_group()

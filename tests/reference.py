@@ -1,4 +1,4 @@
-"""Eq. 2 to 5 and 10, transcribed from the paper in float64 over whole masked outputs. Shares no logic with the package."""
+"""Eq. 2 to 5 and 10 from the paper, in float64 over whole masked outputs. Shares no logic with the package."""
 
 import math
 import random

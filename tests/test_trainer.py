@@ -64,7 +64,11 @@ def check_gradients(world, layout, model, settings, one_row=False):
         parameter.data += 0.01 * torch.randn_like(parameter)
     groups = random_groups(policy, 1 if one_row else 4, ETA, TEMPERATURE)
     if one_row:
-        del groups[0].outputs[1:3]
+        empty, trained = groups[0].outputs[:2]
+        groups[0].outputs[:] = [
+            replace(empty, correct=False, continuations=[]),
+            replace(trained, correct=True),
+        ]
     rows = [
         replace(
             r,
@@ -83,7 +87,7 @@ def check_gradients(world, layout, model, settings, one_row=False):
     assert result["clipped"] / sum(len(row.tokens) for row in rows) == pytest.approx(clipped)
     assert result["loss"] == pytest.approx(loss.item(), rel=1e-4)
     assert result["grad_norm"] == pytest.approx(
-        torch.cat([g.flatten() for g in want.values()]).norm(), rel=1e-4
+        torch.cat([g.flatten() for g in want.values()]).norm().item(), rel=1e-4
     )
     assert_close({name: (before[name] - after) / 1000 for name, after in weights(trainer).items()}, want)
 
@@ -155,10 +159,7 @@ def check_several_updates(world, layout):
     groups = random_groups(policy, 6, ETA, TEMPERATURE)
     metrics = learn(trainer, groups, AlgorithmSettings(updates=3))
 
-    matrices, norms = ([p for p in policy.parameters() if p.ndim == ndim] for ndim in (2, 1))
-    adam = torch.optim.AdamW(
-        [{"params": matrices}, {"params": norms, "weight_decay": 0}], 0.02, eps=1e-3, weight_decay=0.1
-    )
+    adam = torch.optim.AdamW(policy.parameters(), 0.02, eps=1e-3, weight_decay=0.1)
     losses = []
     for first in range(3):
         adam.zero_grad()

@@ -17,7 +17,7 @@ class OptimizerSettings(Section):
     eps: float = Field(default=1e-8, gt=0)
     """AdamW's ε."""
     weight_decay: float = Field(default=0.01, ge=0)
-    """For matrices; norm weights do not decay."""
+    """AdamW's decay, on every parameter."""
     max_grad_norm: float = Field(default=1.0, gt=0)
     """A gradient with a larger norm is scaled down to this."""
 
