@@ -20,7 +20,7 @@ from pppo_megatron.training.settings import CheckpointSettings, LoggingSettings,
 RECIPES = Path(__file__).parent / "recipes"
 
 MAY_CHANGE_ON_RESUME = (
-    *("steps", "output_dir", "toy_task", "checkpoint.", "logging.", "parallel."),
+    *("steps", "output_dir", "deadline", "toy_task", "checkpoint.", "logging.", "parallel."),
     *("model.recompute", "model.micro_batch_tokens", "model.head_chunk_tokens", "grading.workers"),
     *("rollout.engine", "rollout.embedded.", "rollout.sglang.", "rollout.max_log_prob_gap"),
 )
@@ -35,6 +35,8 @@ class Config(Section):
     """Steps in all, those before a resume included."""
     seed: int = Field(default=0, ge=0)
     """Decides the validation split, the order of questions and every sample."""
+    deadline: float | None = None
+    """A Unix time. The run saves a checkpoint and stops when another step might not end before it."""
     toy_task: str | None = None
     """A folder in which to generate the toy task's `model` and `problems.jsonl`, unless they are there."""
     algorithm: AlgorithmSettings = AlgorithmSettings()

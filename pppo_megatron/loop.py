@@ -1,5 +1,7 @@
 """Algorithm 1."""
 
+import logging
+import time
 from contextlib import ExitStack
 from statistics import fmean
 from typing import Any
@@ -15,6 +17,8 @@ from pppo_megatron.training.monitor import rollout_metrics
 from pppo_megatron.training.step import learn
 from pppo_megatron.world import World
 
+log = logging.getLogger(__name__)
+
 
 def train(world: World, config: Config) -> None:
     with ExitStack() as stack:
@@ -22,13 +26,22 @@ def train(world: World, config: Config) -> None:
         if run.progress.step == 0 and run.inputs.validation:
             run.record({"eta": run.progress.schedule.eta} | validate(run), [])
         run.save()
+        longest = 0.0
         while run.progress.step < config.steps:
+            started = time.time()
             with run.clock("step"):
                 groups, metrics = step(run)
             if run.inputs.validation and (on_schedule(run) or run.progress.step == config.steps):
                 metrics |= validate(run)
             run.record(metrics, groups)
             run.save()
+            longest = max(longest, time.time() - started)
+            if run.progress.step < config.steps and out_of_time(run, longest):
+                run.save(stopping=True)
+                log.info(
+                    "stopping after step %d, as the deadline is near; run again to go on", run.progress.step
+                )
+                return
 
 
 def step(run: Run) -> tuple[list[Group], dict[str, Any]]:
@@ -71,6 +84,12 @@ def validate(run: Run) -> dict[str, float]:
     if on_schedule(run):  # the extra one at the last step must not move η, as the run may be extended
         progress.schedule = progress.schedule.after(accuracy, config.algorithm.prefix)
     return {"validation_accuracy": accuracy}
+
+
+def out_of_time(run: Run, longest_step: float) -> bool:
+    """The next step may bring a validation and a save, and a validation takes about as long as a step."""
+    deadline = run.config.deadline
+    return deadline is not None and run.world.broadcast(time.time() + 3 * longest_step > deadline)
 
 
 def on_schedule(run: Run) -> bool:

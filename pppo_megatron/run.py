@@ -77,11 +77,11 @@ class Run:
         if self._monitor:
             self._monitor.record({"step": self.progress.step} | metrics | self.clock.take(), groups)
 
-    def save(self) -> None:
+    def save(self, stopping: bool = False) -> None:
         """Whatever is due at this step and is not there yet."""
         step, settings = self.progress.step, self.config.checkpoint
         last, best = step == self.config.steps, step == self.progress.best_step
-        due = step > 0 and (last or best or step % settings.every == 0)
+        due = step > 0 and (last or best or stopping or step % settings.every == 0)
         checkpoint = due and not self.world.lead(self.folder.checkpoint(step).exists)
         exports = [self.folder.best] * best + [self.folder.final] * last
         if not checkpoint and not exports:

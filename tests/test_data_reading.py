@@ -12,7 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pppo_megatron.data import command, tables
+from pppo_megatron.commands.data import show
+from pppo_megatron.data import tables
 from pppo_megatron.data.reading import read_problems
 from pppo_megatron.data.settings import DataSettings
 from pppo_megatron.errors import InputError
@@ -247,7 +248,7 @@ def test_real_sets_need_no_settings(shared_data, name, count, first_answer):
 
 def test_the_command_shows_problems(tmp_path, capsys):
     (tmp_path / "a.csv").write_text(CSV + "More?,4\n", encoding="utf-8")
-    command.run(DataSettings(train=str(tmp_path / "a.csv")), as_json=False)
+    show(DataSettings(train=str(tmp_path / "a.csv")), as_json=False)
     shown = capsys.readouterr().out
     assert shown.startswith("4 problems") and "Gold (math): 025" in shown and "1 more" in shown
 
@@ -255,7 +256,7 @@ def test_the_command_shows_problems(tmp_path, capsys):
 def test_the_command_prints_only_json_and_imports_no_torch(tmp_path):
     pq.write_table(pa.Table.from_pylist(OBJECTS * 2), tmp_path / "a.parquet")
     script = (
-        "import sys; from pppo_megatron.data.command import DataSettings, run; "
+        "import sys; from pppo_megatron.commands.data import DataSettings, show as run; "
         "run(DataSettings(train=sys.argv[1]), True); assert 'torch' not in sys.modules"
     )
     printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "a.parquet"], text=True)

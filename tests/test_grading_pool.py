@@ -10,9 +10,9 @@ import time
 import psutil
 import pytest
 
+from pppo_megatron.commands.grade import grade_file
 from pppo_megatron.data.problem import Problem
 from pppo_megatron.errors import InputError, RunError
-from pppo_megatron.grading import command
 from pppo_megatron.grading.pool import Grader, Verdict
 from pppo_megatron.grading.settings import GradingSettings
 
@@ -238,7 +238,7 @@ def test_the_command_reads_files_as_saved_and_keeps_numbers_as_typed(folder, cap
         '{"gold": "B", "response": "So\u2028the answer is B.", "answer_type": "choice", "id": 4}',
     ]
     (folder / "in.jsonl").write_text("\r\n".join(lines), encoding="utf-8-sig")
-    command.run("in.jsonl", GradingSettings())
+    grade_file("in.jsonl", GradingSettings())
     printed = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert printed == [{"correct": correct} for correct in (True, True, False, True)]
 
@@ -264,5 +264,5 @@ def test_the_command_names_what_is_wrong_with_a_file(folder, capsys, content, ca
     if content:
         (folder / "in.jsonl").write_bytes(content)
     with pytest.raises(InputError, match=cause):
-        command.run("in.jsonl", GradingSettings())
+        grade_file("in.jsonl", GradingSettings())
     assert capsys.readouterr().out == ""

@@ -245,3 +245,10 @@ def alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def test_a_run_past_its_deadline_saves_and_can_go_on(small_run, tmp_path):
+    assert main(["train", *small_run, f"deadline={time.time()}"]) == 0
+    assert os.listdir(tmp_path / "run/checkpoints") == ["step-000001"] and not (tmp_path / "run/hf").exists()
+    assert main(["train", *small_run, f"deadline={time.time() + 3600}"]) == 0
+    assert [row["step"] for row in lines(tmp_path / "run/metrics.jsonl")] == [0, 1, 2, 3, 4]

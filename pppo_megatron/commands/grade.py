@@ -2,11 +2,14 @@
 
 import json
 import logging
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Literal
 
 from pydantic import BaseModel, StrictStr, ValidationError
 
+from pppo_megatron.commands.arguments import add_overrides
+from pppo_megatron.config import load_settings
 from pppo_megatron.data.problem import Problem
 from pppo_megatron.errors import InputError
 from pppo_megatron.grading.choice import letter
@@ -25,7 +28,19 @@ class _Row(BaseModel):
     answer_type: Literal["math", "choice"] | None = None
 
 
-def run(file: str, settings: GradingSettings) -> None:
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "file", help="JSONL of `gold`, `response` and optionally `truncated` and `answer_type`"
+    )
+    add_overrides(parser, "grading.workers=8")
+
+
+def run(arguments: Namespace) -> None:
+    overrides = [override.removeprefix("grading.") for override in arguments.overrides]
+    grade_file(arguments.file, load_settings(GradingSettings, overrides))
+
+
+def grade_file(file: str, settings: GradingSettings) -> None:
     with Grader(settings) as grader:
         futures = [
             grader.submit(
