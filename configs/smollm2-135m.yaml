@@ -8,7 +8,6 @@ model:
   head_chunk_tokens: 256
 data:
   train: openai/gsm8k
-  config: main
 rollout:
   questions_per_step: 4
   max_response_tokens: 192

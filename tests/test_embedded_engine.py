@@ -140,14 +140,13 @@ def test_continuations_follow_the_models_distribution():
 
 @pytest.mark.parametrize(("top_p", "top_k"), [(1, None), (0.8, None), (1, 5), (0.95, 20), (0.5, 99)])
 def test_top_p_and_top_k_are_those_of_transformers(top_p, top_k):
-    logits, count = torch.randn(1, 40, generator=torch.Generator().manual_seed(0)), 20000
+    logits, grid = torch.randn(1, 40, generator=torch.Generator().manual_seed(0)), torch.arange(1, 501) / 500
     warped = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 40)(None, logits / 0.6))
-    tokens, drawn = draw(
-        logits.expand(count, -1), torch.arange(1, count + 1) / count, Sampling(0.6, top_p, top_k)
-    )
+    uniforms = torch.cartesian_prod(grid, grid)
+    tokens, drawn = draw(logits.repeat(len(uniforms), 1), uniforms, Sampling(0.6, top_p, top_k))
     want = warped.softmax(-1)[0]
     assert want[tokens].min() > 0
-    torch.testing.assert_close(tokens.bincount(minlength=40) / count, want, rtol=0, atol=2 / count)
+    torch.testing.assert_close(tokens.bincount(minlength=40) / len(tokens), want, rtol=0, atol=1 / 500)
     torch.testing.assert_close(drawn, (logits[0] / 0.6).log_softmax(0)[tokens])
 
 

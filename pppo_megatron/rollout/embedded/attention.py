@@ -31,50 +31,56 @@ class Decode:
     The tables are built once and serve all layers.
     """
 
-    def __init__(self, pool: PagePool, prefixes: list[Segment], own: list[Segment]) -> None:
+    def __init__(self, pool: PagePool, heads: int, prefixes: list[Segment], own: list[Segment]) -> None:
         self.pool = pool
+        self._heads = np.arange(heads).reshape(pool.kv.shape[3], 1, -1)
         readers: dict[Segment, list[int]] = defaultdict(list)
         for row, prefix in enumerate(prefixes):
             readers[prefix].append(row)
         self.zones: list[Zone] = []
+        self._places: list[np.ndarray] = []
         self._parts: list[list[int]] = [[] for _ in own]
         self._add_zone(pool.zone(shared=False), {segment: [row] for row, segment in enumerate(own)})
         self._add_zone(pool.zone(shared=True), readers)
 
         counts = np.array([len(parts) for parts in self._parts])
-        most = counts.max()
-        # Padding repeats a real part: a page that nobody reads may hold NaN.
-        self.parts = self._tensor(
-            np.array([parts + parts[:1] * (most - len(parts)) for parts in self._parts])
-        )
-        self.padding = self._mask(counts, most)[..., None]
-        self.write_page = self._tensor(np.array([segment.pages[-1] for segment in own]))
-        self.write_slot = self._tensor(np.array([(segment.length - 1) % pool.page for segment in own]))
+        most = int(counts.max())
+        # Padding repeats a real part: a page that nobody reads may give NaN.
+        padded = np.array([parts + parts[:1] * (most - len(parts)) for parts in self._parts])
+        self.parts = self._tensor(np.concatenate(self._places)[padded].swapaxes(1, 2).reshape(-1, most))
+        self.padding = self._mask(counts.repeat(heads), most)
+        last = np.array([(segment.pages[-1], (segment.length - 1) % pool.page) for segment in own])
+        head_pages = last[:, :1] * len(self._heads) + np.arange(len(self._heads))
+        self.slots = self._tensor((head_pages * pool.page + last[:, 1:]).ravel())
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         kv = self.pool.kv[layer]
-        kv[0, self.write_page, :, self.write_slot] = key[:, :, 0]
-        kv[1, self.write_page, :, self.write_slot] = value[:, :, 0]
-        return paged_attention(query[:, :, 0] * scale, kv, self.zones, self.parts, self.padding)[:, None]
+        kv.flatten(1, 3).index_copy_(1, self.slots, torch.stack([key, value]).flatten(1, 3))
+        attended = paged_attention(query.flatten(0, 2), kv, scale, self.zones, self.parts, self.padding)
+        return attended.view(len(query), 1, -1)
 
     def _add_zone(self, pages: slice, readers: dict[Segment, list[int]]) -> None:
         count, width = pages.stop - pages.start, max(map(len, readers.values()))
         if not count:  # every prompt is a single token
             return
-        first = sum(zone.readers.numel() for zone in self.zones)
+        first = sum(map(len, self._places))
         table, filled = [[0] * width] * count, [0] * count
         for segment, rows in readers.items():
             padded = rows + [0] * (width - len(rows))
             for ordinal, page in enumerate(segment.pages):
                 index = page - pages.start
                 table[index], filled[index] = padded, segment.length - ordinal * self.pool.page
-                for place, row in enumerate(rows, first + index * width):
-                    self._parts[row].append(place)
-        mask = self._mask(np.array(filled), self.pool.page)[:, None, None]
-        self.zones.append(Zone(pages, self._tensor(np.array(table)), mask))
+                for part, row in enumerate(rows, first + index * width):
+                    self._parts[row].append(part)
+        heads, kv_heads = self._heads.size, len(self._heads)
+        queries = np.array(table)[:, None, :, None] * heads + self._heads  # [page, KV head, reader, head]
+        places = first * heads + np.arange(queries.size).reshape(queries.shape)
+        self._places.append(places.swapaxes(1, 2).reshape(count * width, heads))
+        mask = self._mask(np.repeat(filled, kv_heads), self.pool.page)[:, None].to(self.pool.kv.dtype)
+        self.zones.append(Zone(pages, self._tensor(queries.reshape(count * kv_heads, -1)), mask))
 
     def _mask(self, counts: np.ndarray, width: int) -> Tensor:
         return self._tensor(np.where(np.arange(width) < counts[:, None], np.float32(0), np.float32("-inf")))
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.pool.kv.device, non_blocking=True)
+        return torch.from_numpy(np.ascontiguousarray(array)).to(self.pool.kv.device, non_blocking=True)

@@ -45,17 +45,23 @@ class PackedLinear(nn.Module):
 
 class Decoder:
     def __init__(self, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> None:
+        if device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            dtype = torch.float32  # holds the same weights exactly, and is several times faster there
         self.config, self.dtype, self.device = config, dtype, device
         with device, no_init_weights():
             model = AutoModelForCausalLM.from_config(
                 copy.deepcopy(config), dtype=dtype, attn_implementation="pppo"
             )
         model.tie_weights()
+        packs = device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available()
+        for name, module in list(model.named_modules()):
+            if isinstance(module, nn.Linear) and packs:
+                model.set_submodule(name, PackedLinear())
+            elif name.endswith("norm"):  # one kernel in place of six
+                model.set_submodule(
+                    name, nn.RMSNorm(module.weight.shape, config.rms_norm_eps, True, device, dtype)
+                )
         self.model = model.eval().requires_grad_(False)
-        if device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
-            for name, module in list(model.named_modules()):
-                if isinstance(module, nn.Linear):
-                    model.set_submodule(name, PackedLinear())
 
     def load(self, tensors: NamedTensors) -> None:
         for name, tensor in tensors:

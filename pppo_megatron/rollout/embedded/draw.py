@@ -1,25 +1,39 @@
 """From logits to tokens."""
 
-from torch import Tensor, searchsorted
+import math
+
+import torch
+from torch import Tensor
 
 from pppo_megatron.rollout.engine import Sampling
 
 
 def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """A token and its log-prob for each row, by inverting the cumulative distribution at a number in (0, 1].
+    """A token and its log-prob for each row, from two numbers in (0, 1] a row. May overwrite `logits`.
 
-    One random number a token, where `torch.multinomial` draws one for every entry of the vocabulary. It also
-    makes a row's sample independent of which other rows are in the batch.
+    `torch.multinomial` would draw a number for every entry of the vocabulary, and make a row's sample depend
+    on which other rows are in the batch.
     """
     logits = logits.float()
-    probs = (logits if sampling.temperature == 1 else logits / sampling.temperature).softmax(-1)
-    weights, order = probs, None
+    if sampling.temperature != 1:
+        logits /= sampling.temperature
+    weights = logits.sub_(logits.amax(-1, keepdim=True)).exp_()
+    rows, vocabulary = weights.shape
+    # A block first, then a token within it: two short cumulative sums in place of one over the vocabulary.
+    blocks = weights.view(rows, -1, math.gcd(vocabulary, 256))
+    block_weights = blocks.sum(-1)
     if sampling.top_k or sampling.top_p < 1:
-        weights, order = probs.topk(min(sampling.top_k or probs.shape[1], probs.shape[1]))
-        ahead = weights.cumsum(-1) - weights
-        weights = weights * (ahead < sampling.top_p * weights.sum(-1, keepdim=True))
+        top, order = weights.topk(min(sampling.top_k or vocabulary, vocabulary))
+        kept = top.cumsum(-1) - top < sampling.top_p * top.sum(-1, keepdim=True)
+        tokens = order.gather(1, _invert(top * kept, uniforms[:, :1]))
+    else:
+        block = _invert(block_weights, uniforms[:, :1])
+        inside = blocks.take_along_dim(block[..., None], 1)[:, 0]
+        tokens = block * blocks.shape[2] + _invert(inside, uniforms[:, 1:])
+    return tokens[:, 0], (weights.gather(1, tokens)[:, 0] / block_weights.sum(-1)).log()
+
+
+def _invert(weights: Tensor, uniforms: Tensor) -> Tensor:
+    """The first column at which each row's cumulative share reaches its number."""
     cumulative = weights.cumsum(-1)
-    tokens = searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:]).clamp_(max=weights.shape[1] - 1)
-    if order is not None:
-        tokens = order.gather(1, tokens)
-    return tokens[:, 0], probs.gather(1, tokens)[:, 0].log()
+    return torch.searchsorted(cumulative, uniforms * cumulative[:, -1:]).clamp_(max=weights.shape[1] - 1)

@@ -136,7 +136,7 @@ class EmbeddedEngine:
                 waiting.prefix = self.pool.store(self.decoder.prefill(request.ids)[:, :, :, :-1])
                 self._counts["prefilled"] += len(request.ids)
             waiting.prefix.users += 1
-            uniforms = 1 - waiting.random.random(request.max_tokens, np.float32)
+            uniforms = 1 - waiting.random.random((request.max_tokens, 2), np.float32)
             self._running.append(
                 _Row(request, waiting.started, waiting.prefix, self.pool.open(pages), uniforms)
             )
@@ -156,7 +156,8 @@ class EmbeddedEngine:
         positions = [row.prefix.length + row.own.length for row in rows]
         uniforms = torch.from_numpy(np.array([row.uniforms[row.own.length] for row in rows]))
         self.pool.extend(own)
-        logits = self.decoder.logits(inputs, positions, Decode(self.pool, [row.prefix for row in rows], own))
+        attend = Decode(self.pool, self.decoder.config.num_attention_heads, [row.prefix for row in rows], own)
+        logits = self.decoder.logits(inputs, positions, attend)
         drawn = draw(logits, uniforms.to(logits.device), rows[0].request.sampling)
         tokens, log_probs = (tensor.tolist() for tensor in drawn)
         if math.isnan(sum(log_probs)):
@@ -185,7 +186,7 @@ class EmbeddedEngine:
 def _pool_shape(settings: EmbeddedSettings, decoder: Decoder, context: int) -> tuple[int, ...]:
     config = decoder.config
     # A row wastes half a page, and pays a fixed cost for each page: the best size grows as √context.
-    page = min(128, 2 ** round(math.log2(2 * math.sqrt(context))))
+    page = min(128, 2 ** round(math.log2(2.5 * math.sqrt(context))))
     layers, page_shape = config.num_hidden_layers, (config.num_key_value_heads, page, config.head_dim)
     page_bytes = layers * 2 * math.prod(page_shape) * decoder.dtype.itemsize
     budget = (settings.kv_gib or 4) * 2**30
