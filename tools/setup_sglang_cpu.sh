@@ -4,4 +4,5 @@ set -eu
 cd "$(dirname "$0")/.."
 uv=${UV:-uv}
 [ -x .venv-sglang/bin/python ] || "$uv" venv --quiet --clear --python 3.12 .venv-sglang
-"$uv" pip install --quiet --python .venv-sglang --no-deps --requirements requirements/sglang-cpu.txt
+# Each server is three Python processes, which all start far sooner from bytecode.
+"$uv" pip install --quiet --python .venv-sglang --compile-bytecode --no-deps -r requirements/sglang-cpu.txt

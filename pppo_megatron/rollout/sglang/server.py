@@ -1,0 +1,63 @@
+"""The leader's view of one SGLang server."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+
+from pppo_megatron.errors import RunError
+
+USER_PATHS = ("generate", "server_info")
+
+
+class ServerFault(Exception):
+    """A server died, hung or answered wrongly. Another may do its work."""
+
+
+async def is_ready(url: str, path: str = "ready", seconds: float = 10) -> bool:
+    try:
+        async with asyncio.timeout(seconds), aiohttp.request("GET", f"{url}/{path}") as response:
+            return response.status == 200
+    except (aiohttp.ClientError, TimeoutError):
+        return False
+
+
+@dataclass(eq=False)
+class Server:
+    index: int
+    url: str
+    user_key: str = field(repr=False)
+    admin_key: str = field(repr=False)
+    switch: Callable[[bool], Awaitable[None]]
+    """Stops the server and, given True, starts it afresh and waits until it is ready."""
+    first_rank: int | None = None
+    """The first trainer rank on its node."""
+    slot: int = 0
+    """Its place among its node's servers."""
+    gpus: list[str] = field(default_factory=list)
+    up: bool = False
+    starts: int = 0
+    version: str | None = None
+    """The weights that it was verified to hold. It is given no requests without any."""
+
+    def __str__(self) -> str:
+        return f"SGLang server {self.index} ({self.url})"
+
+    async def call(self, session: aiohttp.ClientSession, path: str, body: Any, seconds: float | None) -> Any:
+        key = self.user_key if path in USER_PATHS else self.admin_key
+        method, headers = "GET" if body is None else "POST", {"Authorization": f"Bearer {key}"}
+        try:
+            async with (
+                asyncio.timeout(seconds),
+                session.request(method, f"{self.url}/{path}", json=body, headers=headers) as response,
+            ):
+                content = await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ServerFault(f"no answer to /{path} ({type(error).__name__})") from error
+        if response.status != 200:
+            problem = f"answered /{path} with {response.status}: {content[:500].decode(errors='replace')}"
+            raise ServerFault(problem) if response.status >= 500 else RunError(f"{self} {problem}")
+        return json.loads(content) if response.content_type == "application/json" else None
