@@ -1,6 +1,7 @@
 """The real Megatron trainer against the paper's equations on `transformers`, in every layout."""
 
 import copy
+import os
 from dataclasses import replace
 from functools import partial
 
@@ -15,12 +16,15 @@ from pppo_megatron.algorithm.settings import AlgorithmSettings
 from pppo_megatron.model.build import build_model, start_parallel
 from pppo_megatron.model.settings import ModelSettings, ParallelSettings
 from pppo_megatron.model.shards import import_weights
-from pppo_megatron.ranks import local_ranks, run_ranks
+from pppo_megatron.ranks import run_ranks
 from pppo_megatron.training.settings import OptimizerSettings
 from pppo_megatron.training.step import learn
 from pppo_megatron.training.trainer import Trainer
 
 pytestmark = pytest.mark.megatron
+os.environ["NVIDIA_TF32_OVERRIDE"] = (
+    "0"  # where Transformer Engine is installed, Megatron's router multiplies with it
+)
 
 ETA, TEMPERATURE = 0.35, 0.7
 OBJECTIVE = partial(clipped_objective, AlgorithmSettings())
@@ -51,7 +55,11 @@ def weights(trainer):
 
 
 def on_ranks(layout, check, *arguments):
-    run_ranks(lambda: local_ranks(ParallelSettings(**layout), 0), check, layout, *arguments)
+    parallel = ParallelSettings(**layout)
+    ranks = parallel.tensor * parallel.pipeline * (parallel.data or -(-parallel.expert // parallel.tensor))
+    if 0 < torch.cuda.device_count() < ranks:
+        pytest.skip(f"this layout needs {ranks} GPUs")
+    run_ranks(lambda: ranks, check, layout, *arguments)
 
 
 def check_gradients(world, layout, model, settings, one_row=False):

@@ -34,6 +34,18 @@ def torch_rows(logits: Tensor, targets: Tensor, group: Any) -> tuple[Tensor, Cal
     return picked.sum(0) - log_sum, backward
 
 
+def transformer_engine_rows(
+    logits: Tensor, targets: Tensor, group: Any
+) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """Its kernel knows only cross-entropy. The objective enters its backward pass as each token's gradient."""
+    from transformer_engine.pytorch.cross_entropy import parallel_cross_entropy
+
+    leaf = logits[None].detach().requires_grad_()
+    with torch.enable_grad():
+        losses = parallel_cross_entropy(leaf, targets[None], dist_process_group=group, overwrite_input=True)
+    return -losses.detach()[0], lambda gradient: torch.autograd.grad(losses, leaf, -gradient[None])[0][0]
+
+
 @dataclass(frozen=True)
 class FusedHead:
     group: Any

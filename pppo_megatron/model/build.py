@@ -6,15 +6,17 @@ import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from pppo_megatron.model.backends import uses_apex_fusion, uses_transformer_engine
 from pppo_megatron.model.cpu import megatron_device
 from pppo_megatron.model.layers import Norm, PackedAttention
 from pppo_megatron.model.layout import expert_count, stage_layers
 from pppo_megatron.model.settings import ModelSettings, ParallelSettings
+from pppo_megatron.model.weight_map import fused_norms
 
 
 @megatron_device()
@@ -38,7 +40,7 @@ def build_model(hf: Any, model: ModelSettings, parallel: ParallelSettings) -> GP
     config = transformer_config(hf, model, parallel)
     gpt = GPTModel(
         config,
-        _local_layers(config),
+        get_gpt_decoder_block_spec(config, True) if uses_transformer_engine(model) else _local_layers(config),
         vocab_size=hf.vocab_size,
         max_sequence_length=hf.max_position_embeddings,
         pre_process=parallel_state.is_pipeline_first_stage(),
@@ -55,7 +57,11 @@ def build_model(hf: Any, model: ModelSettings, parallel: ParallelSettings) -> GP
 
 def transformer_config(hf: Any, model: ModelSettings, parallel: ParallelSettings) -> TransformerConfig:
     dtype = getattr(torch, model.dtype)
-    options: dict[str, Any] = {}
+    options = (
+        _transformer_engine_options(model, hf)
+        if uses_transformer_engine(model)
+        else {"transformer_impl": "local"}
+    )
     if parallel.pipeline > 1:
         stages = "|".join("t" * layers for layers in stage_layers(hf.num_hidden_layers, parallel.pipeline))
         options["pipeline_model_parallel_layout"] = f"E{stages}L"  # embedding, transformer layers, loss
@@ -103,6 +109,23 @@ def transformer_config(hf: Any, model: ModelSettings, parallel: ParallelSettings
     )
 
 
+def _transformer_engine_options(model: ModelSettings, hf: Any) -> dict[str, Any]:
+    return {
+        "transformer_impl": "transformer_engine",
+        "apply_rope_fusion": True,
+        "bias_activation_fusion": True,
+        "moe_grouped_gemm": bool(expert_count(hf)),
+        "moe_permute_fusion": bool(expert_count(hf)),
+        # Only the layers' own weights are affected. The head adds to `main_grad` itself and never calls the output
+        # layer, so a tied embedding is not marked as done, and its lookup's gradient is still added.
+        "gradient_accumulation_fusion": uses_apex_fusion(model),
+        # Cached FP8 copies of the weights would stay on the device through the engine's turn.
+        "disable_parameter_transpose_cache": True,
+        "fp8": "hybrid" if model.fp8 else None,
+        "fp8_recipe": "tensorwise",  # scales come from each tensor as it is, so checkpoints need no FP8 state
+    }
+
+
 def _local_layers(config: TransformerConfig) -> TransformerBlockSubmodules:
     spec = get_gpt_layer_local_spec(
         config.num_moe_experts,
@@ -113,6 +136,8 @@ def _local_layers(config: TransformerConfig) -> TransformerBlockSubmodules:
     layer, attention = spec.submodules, spec.submodules.self_attention.submodules
     layer.input_layernorm = layer.pre_mlp_layernorm = Norm
     attention.core_attention = PackedAttention
+    # Megatron's own table renames a mixture's norm too, which Transformer Engine's spec does not.
+    layer.sharded_state_dict_keys_map = fused_norms(bool(config.num_moe_experts))
     if config.qk_layernorm:
         attention.q_layernorm = attention.k_layernorm = Norm
     return TransformerBlockSubmodules([spec] * get_num_layers_to_build(config), layer_norm=Norm)

@@ -5,6 +5,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+# Not cuDNN's, which torch may prefer on an H100: it builds a plan for each new length, and nearly all are new.
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class PackedAttention(nn.Module):
@@ -13,6 +17,7 @@ class PackedAttention(nn.Module):
     def __init__(self, **_: Any) -> None:
         super().__init__()
 
+    @sdpa_kernel(KERNELS)
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Any, **__: Any
     ) -> Tensor:

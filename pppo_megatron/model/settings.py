@@ -18,6 +18,10 @@ class ModelSettings(Section):
     """Sequences are packed into micro-batches of at most this many tokens. A longer one goes alone."""
     head_chunk_tokens: int = Field(default=1024, ge=1)
     """Tokens whose logits exist at one time."""
+    transformer_engine: bool = True
+    """Use Transformer Engine's layers and cross-entropy kernel where it is installed. Never in float32."""
+    fp8: bool = False
+    """Multiply in FP8 inside the trainer's layers. Needs Transformer Engine. The weights stay in bfloat16."""
 
 
 class ParallelSettings(Section):

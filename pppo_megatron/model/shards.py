@@ -9,7 +9,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from pppo_megatron.model.weight_map import EMBEDDING, OUTPUT, weight_map
+from pppo_megatron.model.weight_map import EMBEDDING, OUTPUT, fused_norms, weight_map
 from pppo_megatron.world import World
 
 
@@ -19,6 +19,9 @@ def local_parameters(gpt: Any) -> dict[str, Tensor]:
     first_expert = experts * parallel_state.get_expert_model_parallel_rank()
     parameters = {}
     for name, parameter in gpt.named_parameters():
+        for plain, fused in fused_norms(mixture=experts > 0).items():
+            name = name.replace(fused, plain)
+        name = re.sub(r"(linear_fc[12]\.weight)(\d+)$", r"local_experts.\2.\1", name)  # grouped experts
         name = re.sub(
             r"(?<=layers\.)\d+", lambda n: str(gpt.decoder.layers[int(n[0])].layer_number - 1), name
         )

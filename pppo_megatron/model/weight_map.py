@@ -53,6 +53,12 @@ class Weight:
         }
 
 
+def fused_norms(mixture: bool) -> dict[str, str]:
+    """Transformer Engine keeps a norm's weight in the linear layer after it. Checkpoints use those names."""
+    names = {"input_layernorm.": "self_attention.linear_qkv.layer_norm_"}
+    return names if mixture else names | {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}
+
+
 def weight_map(config: Any) -> list[Weight]:
     """Every parameter once: a tied output layer is the embedding."""
     table = (config.vocab_size, config.hidden_size)

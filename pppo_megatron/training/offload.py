@@ -1,5 +1,7 @@
 """Lending the device's memory to the engine."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -7,12 +9,15 @@ from torch import Tensor, UntypedStorage
 class Offload:
     """Empties storages in place, so that Megatron's many views into them are whole again after `restore`."""
 
-    def __init__(self, kept: list[Tensor], dropped: list[Tensor]) -> None:
+    def __init__(self, tensors: Sequence[Tensor], keep: bool = True) -> None:
+        storages = {
+            tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors
+        }.values()
         self._copies = [
-            (storage, UntypedStorage(storage.nbytes()).copy_(storage)) for storage in _storages(kept)
+            (storage, UntypedStorage(storage.nbytes()).copy_(storage)) for storage in storages if keep
         ]
-        self._sizes = [(storage, storage.nbytes()) for storage in _storages([*kept, *dropped])]
-        for storage, _ in self._sizes:
+        self._sizes = [(storage, storage.nbytes()) for storage in storages]
+        for storage in storages:
             storage.resize_(0)
         torch.cuda.empty_cache()
 
@@ -21,9 +26,3 @@ class Offload:
             storage.resize_(size)
         for storage, copy in self._copies:
             storage.copy_(copy)
-
-
-def _storages(tensors: list[Tensor]) -> list[UntypedStorage]:
-    return list(
-        {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}.values()
-    )

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from pppo_megatron.algorithm.objective import Objective
 from pppo_megatron.algorithm.rows import Row
-from pppo_megatron.kernels.fused_head import FusedHead
+from pppo_megatron.kernels.fused_head import FusedHead, torch_rows, transformer_engine_rows
+from pppo_megatron.model.backends import uses_its_cross_entropy, uses_transformer_engine
 from pppo_megatron.model.cpu import megatron_device
 from pppo_megatron.model.packing import Pack, balance, pack, row_length
 from pppo_megatron.model.settings import ModelSettings
@@ -39,7 +40,10 @@ class Passes:
 
     def __post_init__(self) -> None:
         self.group = parallel_state.get_tensor_model_parallel_group()
-        self.head = FusedHead(self.group, self.temperature, self.settings.head_chunk_tokens)
+        kernel = transformer_engine_rows if uses_its_cross_entropy(self.settings) else torch_rows
+        self.head = FusedHead(self.group, self.temperature, self.settings.head_chunk_tokens, kernel)
+        # Sequence parallelism gives each rank an equal share of the tokens, and FP8 needs a multiple of 16.
+        self._multiple = self.group.size() * (16 if uses_transformer_engine(self.settings) else 1)
         self._reports = parallel_state.is_pipeline_last_stage() and self.group.rank() == 0
 
     @torch.no_grad()
@@ -100,7 +104,7 @@ class Passes:
             return finish(hidden_states[context.positions, 0], weight, context)
 
         def forward(remaining: Iterator[list[int]], model: Any) -> tuple[Tensor, Callable]:
-            batch = pack([rows[number] for number in next(remaining)], self.group.size(), self.world.device)
+            batch = pack([rows[number] for number in next(remaining)], self._multiple, self.world.device)
             hooks = {"output_processor": to_head, "output_processor_context": batch}
             output = model(batch.ids, None, None, packed_seq_params=batch.boundaries, **hooks)
             return output, lambda loss: (

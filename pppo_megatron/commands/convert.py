@@ -1,0 +1,15 @@
+"""`pppo convert`: convert between Hugging Face and Megatron weights."""
+
+from argparse import ArgumentParser, Namespace
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", help="a Hub id, a Hugging Face folder or a Megatron checkpoint")
+    parser.add_argument("target", help="a new or empty folder")
+    parser.add_argument("--to", choices=["hf", "mcore"], help="refuse a source that is already of this kind")
+
+
+def run(arguments: Namespace) -> None:
+    from pppo_megatron.model.convert import convert
+
+    convert(arguments.source, arguments.target, arguments.to and arguments.to == "mcore")

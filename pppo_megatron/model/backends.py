@@ -1,0 +1,35 @@
+"""Which of NVIDIA's optional libraries a model runs on."""
+
+from megatron.core.extensions.transformer_engine import HAVE_TE
+from megatron.core.tensor_parallel import layers
+from megatron.core.utils import is_te_min_version
+
+from pppo_megatron.errors import InputError
+from pppo_megatron.model.settings import ModelSettings
+
+
+def why_not_transformer_engine(settings: ModelSettings) -> str | None:
+    if not settings.transformer_engine:
+        return "model.transformer_engine is false"
+    if not HAVE_TE:
+        return "Transformer Engine is not installed"
+    if settings.dtype == "float32":
+        return "model.dtype is float32, which Transformer Engine would multiply in TF32"
+    return None
+
+
+def uses_transformer_engine(settings: ModelSettings) -> bool:
+    reason = why_not_transformer_engine(settings)
+    if reason and settings.fp8:
+        raise InputError(f"model.fp8 needs Transformer Engine, but {reason}")
+    return reason is None
+
+
+def uses_its_cross_entropy(settings: ModelSettings) -> bool:
+    """From the release whose kernel is tested here. Older ones get the torch kernel."""
+    return uses_transformer_engine(settings) and is_te_min_version("2.22.0.dev0")
+
+
+def uses_apex_fusion(settings: ModelSettings) -> bool:
+    """Weight gradients are added to `main_grad` by their own matrix product."""
+    return uses_transformer_engine(settings) and layers._grad_accum_fusion_available

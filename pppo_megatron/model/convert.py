@@ -1,0 +1,57 @@
+"""Conversion between Hugging Face folders and Megatron checkpoints, on the CPU and a parameter at a time."""
+
+import logging
+import shutil
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from pppo_megatron.errors import InputError
+from pppo_megatron.model.hf_files import INDEX, write_weights
+from pppo_megatron.model.megatron_files import write_checkpoint
+from pppo_megatron.model.source import DESCRIPTION, model_folder, read_config
+from pppo_megatron.model.stored import is_megatron, open_weights, read_weights
+from pppo_megatron.training import checkpoints
+from pppo_megatron.world import World
+
+log = logging.getLogger(__name__)
+
+KINDS = {True: "a Megatron checkpoint", False: "a Hugging Face model"}
+ABOUT_WEIGHTS = (INDEX, "pytorch_model.bin.index.json", "metadata.json", checkpoints.MANIFEST)
+
+
+def convert(source: str, target: str, to_megatron: bool | None = None) -> None:
+    """Into the other kind. `to_megatron`, if given, is the direction that the caller expects."""
+    destination, world = Path(target).expanduser().resolve(), World(torch.device("cpu"))
+    _refuse_if_taken(destination)
+    folder = model_folder(source)
+    if steps := checkpoints.saved_steps(folder / "checkpoints") or checkpoints.saved_steps(folder):
+        raise InputError(f"{folder} holds several checkpoints; name one, such as {steps[max(steps)]}")
+    config, from_megatron = read_config(folder), is_megatron(folder)
+    if to_megatron == from_megatron:
+        raise InputError(f"{folder} is already {KINDS[from_megatron]}")
+    if from_megatron and (folder / checkpoints.MANIFEST).exists():
+        checkpoints.verify(folder, world)
+    lock = destination.with_name(f".{destination.name}.lock")  # two conversions would share one draft
+    with FileLock(lock), checkpoints.replacing(destination, world) as draft:
+        for path in (path for pattern in DESCRIPTION for path in folder.glob(pattern)):
+            if path.name not in ABOUT_WEIGHTS:
+                shutil.copyfile(path, draft / path.name)
+        if from_megatron:
+            write_weights(draft, read_weights(folder, config))
+        else:
+            write_checkpoint(draft, config, open_weights(folder, config))
+            checkpoints.seal(draft, None, world)
+        _refuse_if_taken(destination)  # again, as minutes may have passed
+    lock.unlink(missing_ok=True)
+    log.info("wrote %s to %s", KINDS[not from_megatron], destination)
+
+
+def _refuse_if_taken(target: Path) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} exists and is not an empty folder; choose another target")
+    if (
+        target == Path.cwd()
+    ):  # the finished draft takes its place, which would leave the shell in a deleted folder
+        raise InputError("the target cannot be the current folder; name a folder inside it")
