@@ -1,0 +1,1 @@
+"""Short numerical self-tests of the paths that this machine will use."""

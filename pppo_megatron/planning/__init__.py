@@ -1,0 +1,1 @@
+"""What a recipe needs and costs on H100s, by arithmetic."""
