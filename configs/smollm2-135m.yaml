@@ -8,8 +8,10 @@ model:
   head_chunk_tokens: 256
 data:
   train: openai/gsm8k
+  # Asked to reason step by step, this model nearly always runs into the cap, and so earns no reward.
+  instruction: Answer in one short sentence.
 rollout:
   questions_per_step: 4
-  max_response_tokens: 192
+  max_response_tokens: 96
 validation:
   size: 0

@@ -22,6 +22,7 @@ from pppo_megatron.algorithm.prefix import prefix_length
 from pppo_megatron.config import Config, load_config
 from pppo_megatron.console import start_logging
 from pppo_megatron.data.problem import Prompt
+from pppo_megatron.data.settings import DataSettings
 from pppo_megatron.data.splits import draw
 from pppo_megatron.grading.pool import Grader
 from pppo_megatron.loop import step
@@ -30,6 +31,10 @@ from pppo_megatron.run import Run
 from pppo_megatron.world import joined_world
 
 N = G = 8
+# Asked to reason, the model runs nearly every sample into the cap, which is the best case for a fixed batch.
+# Asked to be brief, as in its recipe, its samples end at very different lengths.
+STYLES = {"reasoning": [f"data.instruction={DataSettings(train='-').instruction}"], "brief": []}
+CASES = ["reasoning-160-2", "reasoning-384-1", "brief-64-1", "brief-160-1"]
 
 
 class Timing(NamedTuple):
@@ -177,7 +182,8 @@ def trl_grpo(bench: Bench) -> Timing:
     return Timing(seconds, len(lengths), sum(lengths), sum(lengths))
 
 
-def measure(arguments: argparse.Namespace, cap: int, questions: int) -> dict[str, Timing]:
+def measure(arguments: argparse.Namespace, case: str) -> dict[str, Timing]:
+    style, cap, questions = case.split("-")
     with ExitStack() as stack:
         world, folder = (
             stack.enter_context(joined_world()),
@@ -189,19 +195,19 @@ def measure(arguments: argparse.Namespace, cap: int, questions: int) -> dict[str
             f"rollout.max_response_tokens={cap}",
         ]
         settings += [f"rollout.questions_per_step={questions}", "logging.tensorboard=false"]
-        config = load_config("smollm2-135m", settings + arguments.overrides)
+        config = load_config("smollm2-135m", settings + STYLES[style] + arguments.overrides)
         run = Run(config, world, stack)
-        prompts = draw(run.inputs.train, 0, questions, config.seed)
+        prompts = draw(run.inputs.train, 0, config.rollout.questions_per_step, config.seed)
         bench = Bench(config, run.source, prompts, run.sampler.grader, world.device)
         bench.grade(
             prompts[0], [[*run.source.tokenizer.encode("It is 1 + 1."), run.source.end_ids[0]]]
         )  # starts it
         torch.manual_seed(config.seed)
         timings = {"ours": ours(run), "plain": plain(bench)}
-        if cap in arguments.trl_caps:
+        if case in arguments.trl:
             timings["TRL GRPO"] = trl_grpo(bench)
     for name, timing in timings.items():
-        if timing.samples != questions * (N * G if name == "TRL GRPO" else N + N * G):
+        if timing.samples != len(prompts) * (N * G if name == "TRL GRPO" else N + N * G):
             raise SystemExit(f"{name} drew {timing.samples} samples")
     if not 2 / 3 < timings["ours"].tokens / timings["plain"].tokens < 3 / 2:
         raise SystemExit(f"the two decoded too unequal numbers of tokens to compare: {timings}")
@@ -213,26 +219,23 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--data", default="../shared/data/sets/gsm8k_test.jsonl")
-    parser.add_argument("--cases", nargs="+", default=["160x2", "384x1"], metavar="CAPxQUESTIONS")
-    parser.add_argument(
-        "--trl-caps", type=int, nargs="*", default=[160], help="the caps at which TRL runs too"
-    )
+    parser.add_argument("--cases", nargs="+", default=CASES, metavar="STYLE-CAP-QUESTIONS")
+    parser.add_argument("--trl", nargs="*", default=CASES[:1], help="the cases in which TRL runs too")
     parser.add_argument(
         "overrides", nargs="*", metavar="key=value", help="changes to the smollm2-135m recipe"
     )
     arguments = parser.parse_args()
     start_logging()
     ratios: dict[str, list[float]] = {}
-    print("| cap | questions | system | seconds | samples | decoded tokens | trained tokens | over ours |")
-    print("| --- " * 8 + "|")
+    print("| case | system | seconds | samples | decoded tokens | trained tokens | over ours |")
+    print("| --- " * 7 + "|")
     for case in arguments.cases:
-        cap, questions = map(int, case.split("x"))
-        timings = measure(arguments, cap, questions)
+        timings = measure(arguments, case)
         for name, timing in timings.items():
             ratios.setdefault(name, []).append(ratio := timing.seconds / timings["ours"].seconds)
             counts = f"{timing.samples} | {timing.tokens} | {timing.trained}"
             print(
-                f"| {cap} | {questions} | {name} | {timing.seconds:.1f} | {counts} | {ratio:.2f}× |",
+                f"| {case} | {name} | {timing.seconds:.1f} | {counts} | {ratio:.2f}× |",
                 flush=True,
             )
     trl = min(ratios["TRL GRPO"]) if "TRL GRPO" in ratios else None
