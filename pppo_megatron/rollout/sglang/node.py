@@ -44,11 +44,11 @@ class ServerProcess:
         self.port = self.reservation.getsockname()[1]
         self.url = f"http://{host}:{self.port}"
 
-    def environment(self) -> dict[str, str]:
+    def environment(self, scratch: Path) -> dict[str, str]:
         env = {name: value for name, value in os.environ.items() if not TRAINER_ONLY.fullmatch(name)}
         env |= {"SGLANG_HOST_IP": self.host, "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
         # By default a server's ranks meet at a TCP store that listens on every interface.
-        env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{self.scratch.name}/store"
+        env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{scratch}/store"
         if is_loopback(self.host):
             env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         if self.plan.cuda:
@@ -57,6 +57,9 @@ class ServerProcess:
             return env | {"CUDA_VISIBLE_DEVICES": ",".join(names)}
         cores = "|".join([",".join(map(str, os.sched_getaffinity(0)))] * self.plan.settings.tensor_parallel)
         cpu = {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1", "SGLANG_CPU_OMP_THREADS_BIND": cores}
+        cpu["SGLANG_NCCL_SO_PATH"] = (
+            os.devnull
+        )  # a tensor-parallel server that finds NCCL uses it, GPU or not
         return {"OMP_NUM_THREADS": "1"} | env | cpu
 
     async def start(self, log: Path) -> str | None:
@@ -72,7 +75,7 @@ class ServerProcess:
                 stdin=subprocess.PIPE,
                 stdout=out,
                 stderr=out,
-                env=self.environment(),
+                env=self.environment(Path(self.scratch.name)),
                 process_group=0,
             )
         assert process.stdin
@@ -128,7 +131,7 @@ async def supervise(plan: Plan, placement: list[range], first_rank: int | None) 
 
 async def join(work_dir: Path, seconds: float) -> None:
     for _ in range(int(seconds * 2) + 1):
-        with suppress(FileNotFoundError, ConnectionError):  # no plan yet, or that of a run that crashed
+        with suppress(OSError):  # no plan yet, or that of a run that crashed
             plan = Plan.model_validate_json(plan_path(work_dir).read_text())
             return await supervise(plan, node_gpus(plan.settings, plan.cuda, 0), None)
         await asyncio.sleep(0.5)

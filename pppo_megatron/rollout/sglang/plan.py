@@ -102,7 +102,7 @@ def assign_gpus(settings: SglangSettings, gpus: int, ranks: int) -> list[range]:
         raise InputError(
             f"{count} {settings.placement} SGLang server(s) of {width} GPU(s) each do not fit on a node with "
             f"{gpus} GPU(s), {ranks} of them the trainer's: change rollout.sglang.servers, "
-            "tensor_parallel, placement or nodes"
+            "tensor_parallel, placement or nodes, or give the trainer fewer with parallel.data"
         )
     return [free[index * width : (index + 1) * width] for index in range(count)]
 

@@ -168,13 +168,16 @@ class Broadcast(Route):
             self.fleet.post("init_weights_update_group", [server], group_name=name, backend=backend, **order)
         )
         # torch has no public way to form a group outside its own world. This is the call that SGLang makes.
-        with suppress(RuntimeError):  # the server's side of the failure says more
+        try:
             group, _ = distributed_c10d._new_process_group_helper(
                 size, 0, [], backend, dist.PrefixStore(name, store), GroupName(name), timeout=timeout
             )
             distributed_c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(size)}
             self.groups[server] = server.starts, group
+        except RuntimeError as error:
+            self.background.loop.call_soon_threadsafe(self.fleet.drop, server, error)
         joining.result()
+        self.background.run(self.fleet.settle())
 
     def send(self, bucket: Bucket) -> None:
         if not (servers := self.fleet.up):
