@@ -14,7 +14,7 @@ test: install sglang
 	$(BIN)/pytest $(ARGS)
 
 test-quick: install
-	$(BIN)/pytest -m "not slow and not sglang" $(ARGS)
+	$(BIN)/pytest -m "not slow and not sglang and not slurm" $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -32,5 +32,5 @@ sglang: .venv-uv/installed
 
 .venv/installed: pyproject.toml requirements/constraints.txt .venv-uv/installed
 	"$$UV" venv --quiet --allow-existing --python 3.12 .venv
-	"$$UV" pip install --quiet --python .venv --compile-bytecode -c requirements/constraints.txt -e ".[dev]"
+	"$$UV" pip install --quiet --python .venv --compile-bytecode -c requirements/constraints.txt -e ".[dev,launch]"
 	touch $@

@@ -21,9 +21,9 @@ def shared_data():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """CI must really run Megatron and SGLang, so there a skip of such a test is a failure."""
+    """CI must really run Megatron, SGLang and Slurm, so there a skip of such a test is a failure."""
     report = yield
-    required = any(item.get_closest_marker(name) for name in ("megatron", "sglang"))
+    required = any(item.get_closest_marker(name) for name in ("megatron", "sglang", "slurm"))
     if os.environ.get("CI") and report.skipped and required:
         report.outcome, report.longrepr = "failed", f"skipped, but required in CI: {report.longrepr}"
     return report

@@ -1,0 +1,19 @@
+"""A NeMo-Run recipe for the paper's three runs: `python launch/paper.py cluster=FILE [seeds=3] [--dryrun]`."""
+
+import sys
+
+import nemo_run as run
+
+from pppo_megatron import cli
+
+
+@run.cli.entrypoint(type="experiment")
+def paper(ctx: run.cli.RunContext, cluster: str, seeds: int = 1) -> None:
+    """PPPO on Qwen3 1.7B, 4B and 8B."""
+    flags = ["--dry-run"] * ctx.dryrun + ["--detach"] * ctx.detach  # NeMo-Run calls this for a dry run too
+    flags += ["--cluster", cluster, "--each", f"seed={','.join(map(str, range(seeds)))}"]
+    sys.exit(cli.main(["launch", "qwen3-1.7b", "qwen3-4b", "qwen3-8b", *flags]))
+
+
+if __name__ == "__main__":
+    sys.exit(run.cli.main(paper))

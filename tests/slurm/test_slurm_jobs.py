@@ -1,0 +1,304 @@
+"""Launches on a real Slurm with three nodes. It has no accounting, so none of this leans on sacct."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+SCRIPT = Path(__file__).with_name("cluster.sh")
+MISSING = [
+    name for name in ("slurmctld", "slurmd", "sbatch", "munged", "ip", "sshd") if not shutil.which(name)
+]
+pytestmark = [
+    pytest.mark.slurm,
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        os.geteuid() != 0, reason="a private Slurm cluster needs root, for its network namespaces"
+    ),
+    pytest.mark.skipif(bool(MISSING), reason=f"no {', '.join(MISSING)}: run `bash .ci/packages` as root"),
+]
+ODD = """a b 'c' "d" $HOME $$ ${x} `id` %j/nemo_run"""
+TOKEN = "hf_NotARealTokenAtAll0123456789"
+
+
+def shell(*words):
+    return subprocess.run(list(map(str, words)), check=True, text=True, stdout=subprocess.PIPE).stdout
+
+
+def wait_until(condition, seconds=600):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, shell("squeue")
+        time.sleep(0.3)
+    return result
+
+
+@pytest.fixture(scope="module")
+def home():
+    with tempfile.TemporaryDirectory(prefix="slurm-") as folder:  # short, as it holds sockets
+        try:
+            subprocess.run(["bash", SCRIPT, folder, "up"], check=True)
+            yield Path(folder)
+        finally:
+            subprocess.run(["bash", SCRIPT, folder, "down"], check=True)
+
+
+def job_processes(home):
+    found = []
+    for pid in shell("bash", SCRIPT, home, "pids").split():
+        with suppress(psutil.Error):
+            if (process := psutil.Process(int(pid))).environ().get("SLURM_JOB_ID"):
+                found.append(process)
+    return found
+
+
+@pytest.fixture(autouse=True)
+def leaves_nothing(home, monkeypatch):
+    monkeypatch.setenv("PATH", f"{home / 'bin'}:{os.environ['PATH']}")
+    yield
+    queued = shell("squeue", "--noheader")
+    shell("scancel", "--user=root")
+    wait_until(lambda: not shell("squeue", "--noheader") and not job_processes(home), 90)
+    assert not queued
+
+
+class Queued:
+    """A detached launch."""
+
+    def __init__(self, pppo, cluster, *words):
+        status, out, err = pppo("launch", *words, cluster, "--detach")
+        assert status == 0, err
+        self.pppo, self.cluster, self.name = pppo, cluster, out.strip()
+
+    def job(self, state="all"):
+        jobs = shell(
+            "squeue", "--noheader", f"--name={self.name}", f"--states={state}", "--format=%i"
+        ).split()
+        return max(jobs, key=int, default=None)
+
+    def ask(self, action, *flags):
+        return self.pppo("job", action, self.name, self.cluster, *flags)
+
+    def stop_after_next_step(self, home, output):
+        """Freezes the trainer, so that what the test does next finds it mid-run however fast it is."""
+        job, log = wait_until(lambda: self.job("RUNNING")), output.parent / "jobs" / self.name / "log.out"
+        wait_until(
+            lambda: re.search(rf"(?s)job {job} started(?!.*job {job} ).*step [1-9]\d* \|", log.read_text())
+        )
+        for process in job_processes(home):
+            with suppress(psutil.Error):
+                if (
+                    process.environ()["SLURM_JOB_ID"] == job
+                    and "pppo_megatron.launch.task" in process.cmdline()
+                ):
+                    process.suspend()
+                    return job, process
+        raise AssertionError(log.read_text())
+
+
+def logged_steps(output):
+    return [json.loads(line)["step"] for line in (output / "metrics.jsonl").read_text().splitlines()]
+
+
+def assert_trained(output, toy_task, steps):
+    assert logged_steps(output) == list(range(1, steps + 1))
+    before, after = (
+        load_file(folder / "model.safetensors") for folder in (toy_task / "model", output / "hf")
+    )
+    assert before.keys() == after.keys()
+    assert all(torch.allclose(before[name], after[name], atol=0.05) for name in before)
+    assert not any(torch.equal(before[name], after[name]) for name in before)
+
+
+def server_hosts(log):
+    return sorted(re.findall(r"SGLang server \d+ \(http://([\d.]+):\d+\) is up", log))
+
+
+@pytest.mark.sglang
+def test_colocated_on_two_offline_nodes_through_nemo(small_run, toy_task, site, tmp_path):
+    cached = tmp_path / "hub cache" / "models--pppo--toy"
+    shutil.copytree(toy_task / "model", cached / "snapshots" / ("0" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text("0" * 40)
+    (tmp_path / ODD).mkdir(parents=True)
+    shutil.copy(toy_task / "problems.jsonl", tmp_path / ODD)
+    odd = [f"output_dir={ODD}/run", f"data.train={ODD}/problems.jsonl", "model.path=pppo/toy"]
+    settings = ["steps=2", "validation.size=0", "parallel.data=2", "rollout.engine=sglang", *odd]
+    done = subprocess.run(
+        [Path(sys.executable).with_name("nemo"), "pppo", "train", *small_run, *settings, site()],
+        env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(cached.parent), "HF_TOKEN": TOKEN},
+        cwd=tmp_path,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert len(set(server_hosts(done.stdout))) == 2
+    assert_trained(output := tmp_path / ODD / "run", toy_task, 2)
+    assert yaml.safe_load((output / "config.yaml").read_text())["data"]["train"] == f"{ODD}/problems.jsonl"
+    written = [*tmp_path.rglob("*"), *Path(os.environ["NEMORUN_HOME"]).rglob("*")]
+    for path in (path for path in written if path.is_file() and path.suffix not in (".py", ".pyc")):
+        assert not re.search(
+            TOKEN.encode() + rb"|(?<![0-9a-f])[0-9a-f]{48}(?![0-9a-f])", path.read_bytes()
+        ), path
+
+
+@pytest.mark.sglang
+def test_disaggregated_with_two_ranks_on_each_of_two_nodes(pppo, small_run, toy_task, site, tmp_path):
+    fleet = ["rollout.engine=sglang", "rollout.sglang.placement=disaggregated", "rollout.sglang.nodes=1"]
+    settings = ["steps=2", "validation.size=0", "parallel.tensor=2", "parallel.data=2", *fleet]
+    status, out, err = pppo("launch", *small_run, *settings, site(gpus_per_node=2))
+    assert status == 0, out + err
+    assert "started on n[1-3]" in out and server_hosts(out) == ["10.99.0.4"]
+    assert_trained(tmp_path / "run", toy_task, 2)
+
+
+def test_a_run_outlives_its_deadline_a_time_out_and_pre_emption(
+    pppo, home, small_run, toy_task, site, tmp_path
+):
+    output, settings = tmp_path / "run", ["steps=30", "validation.size=0", "checkpoint.every=1"]
+    cluster = site(time_limit="00:01:00", sbatch=["exclusive"])
+    launch = Queued(pppo, cluster, *small_run, *settings)
+
+    def next_job():
+        """Given more time, in case the machine is too busy to start it within a minute."""
+        job = wait_until(lambda: launch.job("RUNNING"))
+        wait_until(lambda: launch.ask("logs")[1].count(" started on ") > len(jobs))
+        shell("scontrol", "update", f"JobId={job}", "TimeLimit=20")
+        jobs.append(job)
+        return launch.stop_after_next_step(home, output)
+
+    def pre_empt(job, trainer):
+        urgent = ["--partition=urgent", "--nodes=3", "--exclusive", "--output=/dev/null", "--wrap=true"]
+        shell("sbatch", *urgent)
+        wait_until(lambda: launch.job("RUNNING") != job)
+        trainer.kill()
+
+    jobs = []
+    job, trainer = next_job()
+    deadline = float(trainer.environ()["PPPO_DEADLINE"])
+    started = int(
+        shell("env", "SLURM_TIME_FORMAT=%s", "squeue", "--noheader", f"--jobs={job}", "--format=%S")
+    )
+    assert started + 45 < deadline < started + 60
+    wait_until(lambda: time.time() > deadline)
+    trainer.resume()
+    wait_until(lambda: launch.job() != job)
+
+    job, trainer = next_job()  # stays frozen, as a rank in a broken collective would
+    shell("scontrol", "update", f"JobId={job}", "EndTime=now+1")
+    wait_until(lambda: launch.job() != job)
+
+    job, trainer = next_job()
+    pre_empt(job, trainer)
+    wait_until(lambda: launch.job("PENDING"))
+    shell("scontrol", "update", f"JobId={job}", "Partition=scavenge")
+    shell("scontrol", "update", f"JobId={job}", "StartTime=now")
+    pre_empt(*next_job())
+
+    status, out, err = launch.ask("logs", "--follow")
+    assert status == 0, out + err
+    story = "saved a checkpoint.*cut off by its time limit.*will start again.*was pre-empted; job.*finished"
+    assert re.search(story, launch.ask("status")[1], re.DOTALL)
+    assert_trained(output, toy_task, 30)
+
+
+def test_a_trainer_that_keeps_failing_ends_its_chain(pppo, small_run, site):
+    status, out, err = pppo(
+        "launch", *small_run, "validation.size=0", "rollout.max_log_prob_gap=1e-30", site()
+    )
+    assert status == 1 and out.count(" started on ") == 2
+    assert re.search("failed: at step 1 .* log-probs differ .* second job in a row", err)
+
+
+def test_bad_input_on_two_nodes_is_not_retried(pppo, small_run, toy_task, site, tmp_path):
+    data = Path(shutil.copy(toy_task / "problems.jsonl", tmp_path))
+    launch = Queued(pppo, site(sbatch=["hold"]), *small_run, f"data.train={data}", "parallel.data=2")
+    data.unlink()
+    shell("scontrol", "release", launch.job())
+    status, out, err = launch.ask("logs", "--follow")
+    assert status == 2 and out.count(" started on ") == 1
+    assert f"failed: {data}: no such file" in err
+
+
+@pytest.mark.sglang
+def test_a_fleet_that_cannot_start_fails_the_job(pppo, small_run, site):
+    fleet = ["rollout.engine=sglang", "rollout.sglang.placement=disaggregated", "rollout.sglang.nodes=1"]
+    status, out, err = pppo("launch", *small_run, *fleet, "rollout.sglang.flags=[--no-such-flag]", site())
+    assert status == 1 and "unrecognized arguments: --no-such-flag" in out
+    assert re.search("failed: SGLang server 0 .* did not start", err)
+
+
+def test_cancelling_ends_the_chain(pppo, home, small_run, site, tmp_path):
+    cluster, endless = site(), ["steps=100000", "validation.size=0"]
+    status, out, _ = pppo("launch", *small_run, *endless, "--each=seed=1,2", cluster, "--detach")
+    ours, theirs = out.split()
+    held = Queued(pppo, site(sbatch=["hold"]), *small_run)
+    assert status == 0 and "is PENDING" in held.ask("status")[1]
+    for seed in (1, 2):
+        wait_until((tmp_path / "run" / f"seed-{seed}" / "checkpoints").exists)
+    assert pppo("job", "status", cluster)[1].count("is RUNNING") == 2
+    assert pppo("job", "cancel", ours, cluster)[0] == 0
+    shell("scancel", f"--name={theirs}")
+    shell("scancel", held.job())
+    for name in (ours, theirs, held.name):
+        status, _, err = pppo("job", "logs", name, cluster, "--follow")
+        assert status == 128 + signal.SIGTERM and "was cancelled" in err
+
+
+def test_what_slurm_refuses_is_said_and_leaves_no_launch(pppo, small_run, site, tmp_path):
+    status, _, err = pppo("launch", *small_run, site(partition="nowhere"))
+    assert status == 2 and "invalid partition specified: nowhere" in err
+    assert not any((tmp_path / "jobs").iterdir())
+
+
+def test_evaluation(pppo, toy_task, site, tmp_path):
+    settings = ["evaluation.questions=4", "evaluation.samples=2", "evaluation.max_response_tokens=28"]
+    words = [toy_task / "model", toy_task / "problems.jsonl", f"output_dir={tmp_path / ODD}", *settings]
+    status, out, err = pppo("launch", "eval", *words, site())
+    assert status == 0, out + err
+    (samples,) = (tmp_path / ODD / "samples").iterdir()
+    assert len(samples.read_text().splitlines()) == 4
+
+
+def test_conversion_over_ssh(pppo, home, toy_task, site, tmp_path, monkeypatch):
+    """The server runs on the login host for one connection at a time, through a pipe, and listens nowhere."""
+    for key in ("host", "user"):
+        shell("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / key)
+    (tmp_path / "sshd_config").write_text(
+        f"HostKey {tmp_path}/host\nAuthorizedKeysFile {tmp_path}/user.pub\nStrictModes no\nUsePAM yes\n"
+        f"SetEnv SLURM_CONF={home}/slurm.conf NEMORUN_HOME={tmp_path} OMP_NUM_THREADS=1\n"
+    )
+    Path("/run/sshd").mkdir(exist_ok=True)
+    (tmp_path / "ssh_config").write_text(
+        f"ProxyCommand bash {SCRIPT} {home} on login {shutil.which('sshd')} -i -f {tmp_path}/sshd_config\n"
+        f"IdentityFile {tmp_path}/user\nUserKnownHostsFile {tmp_path}/known\nBatchMode yes\n"
+    )
+    (tmp_path / "known").write_text(f"login {(tmp_path / 'host.pub').read_text()}")
+    (tmp_path / "ssh").write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F {tmp_path}/ssh_config "$@"\n')
+    (tmp_path / "ssh").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    cluster = site(ssh_host="login", ssh_python=sys.executable)
+
+    status, out, err = pppo("launch", "convert", toy_task / "model", tmp_path / ODD, cluster)
+    assert status == 0, out + err
+    assert (tmp_path / ODD / "pppo.json").exists()
+    assert "finished" in pppo("job", "status", cluster)[1]
+
+    recipe = {"model": {"path": f"/{ODD}"}, "data": {"train": "x.jsonl"}, "output_dir": str(tmp_path / "run")}
+    (tmp_path / "my recipe.yaml").write_text(yaml.safe_dump(recipe))
+    status, _, err = pppo("launch", tmp_path / "my recipe.yaml", cluster)
+    assert status == 2 and repr(f"/{ODD}") in err
