@@ -9,7 +9,9 @@ import yaml
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from pppo_megatron.algorithm.settings import AlgorithmSettings
-from pppo_megatron.data.settings import DataSettings
+from pppo_megatron.analysis.benchmarks import OPEN_BENCHMARKS
+from pppo_megatron.analysis.settings import EvaluationSettings, ProbeSettings
+from pppo_megatron.data.settings import DataSettings, FormatSettings
 from pppo_megatron.errors import InputError
 from pppo_megatron.grading.settings import GradingSettings
 from pppo_megatron.model.settings import ModelSettings, ParallelSettings
@@ -18,11 +20,16 @@ from pppo_megatron.section import Section
 from pppo_megatron.training.settings import CheckpointSettings, LoggingSettings, OptimizerSettings
 
 RECIPES = Path(__file__).parent / "recipes"
+DAPO = "bytedtsinghua-sia/dapo-math-17k"
 
 MAY_CHANGE_ON_RESUME = (
     *("steps", "output_dir", "deadline", "toy_task", "checkpoint.", "logging.", "parallel."),
     *("model.recompute", "model.micro_batch_tokens", "model.head_chunk_tokens", "grading.workers"),
     *("rollout.engine", "rollout.embedded.", "rollout.sglang.", "rollout.max_log_prob_gap"),
+    *("evaluation.every", "evaluation.batch_samples"),
+)
+OF_THE_METHOD = tuple(
+    f"algorithm.{key}" for key in ("outputs", "continuations", "prefix", "clip_high", "kl", "suffix_weight")
 )
 
 
@@ -44,6 +51,7 @@ class Config(Section):
     grading: GradingSettings = GradingSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     validation: ValidationSettings = ValidationSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
     parallel: ParallelSettings = ParallelSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     logging: LoggingSettings = LoggingSettings()
@@ -56,6 +64,49 @@ class Config(Section):
                 f"algorithm.updates={updates} does not divide rollout.questions_per_step={questions}"
             )
         return self
+
+    @model_validator(mode="after")
+    def _knows_its_benchmarks(self) -> Self:
+        """The paper's training set holds some of its benchmarks' questions."""
+        evaluation = self.evaluation
+        if "benchmarks" not in evaluation.model_fields_set and self.data.train.lower() == DAPO:
+            object.__setattr__(
+                self, "evaluation", evaluation.model_copy(update={"benchmarks": OPEN_BENCHMARKS})
+            )
+        if evaluation.every and not self.evaluation.benchmarks:
+            raise ValueError(
+                "evaluation.every is set, but evaluation.benchmarks names nothing to evaluate on"
+            )
+        return self
+
+
+class EvalConfig(Section):
+    """The settings of `pppo eval`."""
+
+    model: ModelSettings
+    output_dir: str = Field(min_length=1)
+    """Where samples and results are written. Samples that are already there are not drawn again."""
+    seed: int = Field(default=0, ge=0)
+    """Decides every sample, and the order of multiple choices."""
+    data: FormatSettings = FormatSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    grading: GradingSettings = GradingSettings()
+
+    @model_validator(mode="after")
+    def _is_about_evaluation(self) -> Self:
+        for key in sorted(self.rollout.model_fields_set - {"engine", "embedded", "sglang"}):
+            hint = f"; set evaluation.{key}" if key in EvaluationSettings.model_fields else ""
+            raise ValueError(f"rollout.{key} applies only to training{hint}")
+        if not self.evaluation.benchmarks:
+            raise ValueError("evaluation.benchmarks names nothing to evaluate on")
+        return self
+
+
+class ProbeConfig(EvalConfig):
+    """The settings of `pppo probe`."""
+
+    probe: ProbeSettings = ProbeSettings()
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -82,6 +133,12 @@ def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
     values = _parse(path.read_bytes(), str(path))
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold settings as `key: value` lines")
+    values = dict(flatten(values))
+    chosen = dict(override.partition("=")[::2] for override in overrides).get("algorithm.name")
+    if (
+        chosen and values.get("algorithm.name", chosen) != chosen
+    ):  # the recipe's values were for another method
+        values = {key: value for key, value in values.items() if not key.startswith(OF_THE_METHOD)}
     return load_settings(Config, overrides, values)
 
 

@@ -4,10 +4,12 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+from pppo_megatron.analysis.sets import benchmark_prompts, read_benchmarks, without_benchmarks
 from pppo_megatron.config import Config
 from pppo_megatron.data.problem import Prompt
 from pppo_megatron.data.prompts import build_prompts
 from pppo_megatron.data.reading import read_problems
+from pppo_megatron.data.settings import FormatSettings
 from pppo_megatron.data.splits import hold_out
 from pppo_megatron.errors import InputError
 from pppo_megatron.model.layout import check_layout
@@ -22,6 +24,8 @@ class Inputs:
     model_folder: Path
     train: list[Prompt]
     validation: list[Prompt]
+    benchmarks: dict[str, list[Prompt]]
+    """Those to evaluate on during training."""
     context: int
     """The longest prompt and response together."""
 
@@ -29,16 +33,23 @@ class Inputs:
 def read_inputs(config: Config, ranks: int) -> Inputs:
     if config.toy_task:
         make_toy_task(Path(config.toy_task).expanduser())
-    problems = read_problems(config.data)
+    problems = read_problems(config.data, config.seed, config.algorithm.method.reward != "self_certainty")
+    like = FormatSettings(**config.data.wording)
+    benchmarks = read_benchmarks(config.evaluation, like, config.seed)
+    problems = without_benchmarks(problems, benchmarks)
     source = open_model(config.model.path)
     check_layout(config.parallel, source.config, ranks)
     prompts = build_prompts(problems, source.tokenizer, config.data)
-    longest, cap = max(len(prompt.ids) for prompt in prompts), config.rollout.max_response_tokens
+    evaluated = benchmark_prompts(
+        benchmarks if config.evaluation.every else {}, source, config.evaluation, like
+    )
+    longest = max(len(prompt.ids) for some in (prompts, *evaluated.values()) for prompt in some)
+    cap = config.rollout.max_response_tokens
     if longest + cap > (positions := source.config.max_position_embeddings):
         raise InputError(
             f"rollout.max_response_tokens={cap} after a prompt of {longest} tokens is more than the model's "
             f"{positions} positions; lower it or data.max_prompt_tokens"
         )
-    train, validation = hold_out(prompts, config.validation.size, config.seed)
+    train, validation = hold_out(prompts, config.validation.size if problems[0].answer else 0, config.seed)
     log.info("%d questions to train on, %d held out for validation", len(train), len(validation))
-    return Inputs(source.folder, train, validation, longest + cap)
+    return Inputs(source.folder, train, validation, evaluated, longest + cap)

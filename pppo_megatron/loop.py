@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from statistics import fmean
 from typing import Any
 
+from pppo_megatron.algorithm.dynamic_sampling import dynamic_sampling
 from pppo_megatron.algorithm.groups import Group
 from pppo_megatron.config import Config
 from pppo_megatron.data.splits import draw
@@ -14,7 +15,7 @@ from pppo_megatron.rollout.engine import Sampling
 from pppo_megatron.rollout.sampler import Plan, stream_seed
 from pppo_megatron.run import Run
 from pppo_megatron.training.monitor import rollout_metrics
-from pppo_megatron.training.step import learn
+from pppo_megatron.training.step import assess, learn
 from pppo_megatron.world import World
 
 log = logging.getLogger(__name__)
@@ -23,17 +24,15 @@ log = logging.getLogger(__name__)
 def train(world: World, config: Config) -> None:
     with ExitStack() as stack:
         run = Run(config, world, stack)
-        if run.progress.step == 0 and run.inputs.validation:
-            run.record({"eta": run.progress.schedule.eta} | validate(run), [])
+        if run.progress.step == 0 and (measured := measure(run)):
+            run.record({"eta": run.progress.schedule.eta} | measured, [])
         run.save()
         longest = 0.0
         while run.progress.step < config.steps:
             started = time.time()
             with run.clock("step"):
                 groups, metrics = step(run)
-            if run.inputs.validation and (on_schedule(run) or run.progress.step == config.steps):
-                metrics |= validate(run)
-            run.record(metrics, groups)
+            run.record(metrics | measure(run), groups)
             run.save()
             longest = max(longest, time.time() - started)
             if run.progress.step < config.steps and out_of_time(run, longest):
@@ -48,27 +47,45 @@ def step(run: Run) -> tuple[list[Group], dict[str, Any]]:
     """Lines 2 to 15."""
     config, progress = run.config, run.progress
     algorithm, rollout, eta = config.algorithm, config.rollout, progress.schedule.eta
-    prompts = draw(run.inputs.train, progress.position, rollout.questions_per_step, config.seed)
     progress.step += 1
-    progress.position += len(prompts)
-
     sampling = Sampling(rollout.temperature)
     plan = Plan(
         algorithm.outputs, rollout.max_response_tokens, sampling, algorithm.continuations, eta, log_probs=True
     )
+
+    def sample(questions: int, retry: int = 0) -> list[Group]:
+        prompts = draw(run.inputs.train, progress.position, questions, config.seed)
+        progress.position += questions
+        seed = stream_seed(config.seed, f"retry {retry}" if retry else "train", progress.step)
+        return run.sampler.sample(prompts, plan, seed)
+
     run.engine.take_metrics()  # those of a validation
     with run.clock("sample"):
-        groups = run.sampler.sample(prompts, plan, stream_seed(config.seed, "train", progress.step))
-    metrics = {"eta": eta} | rollout_metrics(groups) | run.engine.take_metrics()
+        if algorithm.method.dynamic_sampling:
+            groups = dynamic_sampling(sample, rollout.questions_per_step, algorithm.sampling_rounds)
+        else:
+            groups = sample(rollout.questions_per_step)
+    metrics = {"eta": eta} | run.engine.take_metrics()
 
     with run.trainer_turn() as trainer, run.clock("train"):
-        metrics |= learn(trainer, groups, algorithm)
+        groups = assess(trainer.passes, groups, algorithm, rollout.max_response_tokens)
+        metrics |= learn(trainer, groups, algorithm, run.reference)
     if (gap := metrics.get("log_prob_gap", 0)) > rollout.max_log_prob_gap:
         raise RunError(
             f"at step {progress.step} the trainer's and the engine's log-probs differ by {gap:.3g} nats a token, "
             f"above rollout.max_log_prob_gap={rollout.max_log_prob_gap}: they are not running the same model"
         )
-    return groups, metrics
+    return groups, metrics | rollout_metrics(groups)
+
+
+def measure(run: Run) -> dict[str, float]:
+    """Validation and benchmarks, each on its own schedule and after the last step."""
+    config, step, metrics = run.config, run.progress.step, {}
+    if run.inputs.validation and (on_schedule(run) or step == config.steps):
+        metrics |= validate(run)
+    if config.evaluation.every and (step % config.evaluation.every == 0 or step == config.steps):
+        metrics |= run.evaluate()
+    return metrics
 
 
 def validate(run: Run) -> dict[str, float]:

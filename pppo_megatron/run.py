@@ -12,6 +12,8 @@ from torch.distributed.checkpoint import CheckpointException
 
 from pppo_megatron.algorithm.groups import Group
 from pppo_megatron.algorithm.prefix import Schedule
+from pppo_megatron.analysis.evaluation import evaluate
+from pppo_megatron.analysis.samples import SavedSampler
 from pppo_megatron.config import Config
 from pppo_megatron.errors import InputError, RunError
 from pppo_megatron.grading.pool import Grader
@@ -26,6 +28,7 @@ from pppo_megatron.training import checkpoints
 from pppo_megatron.training.folder import RunFolder
 from pppo_megatron.training.monitor import Monitor, Stopwatch, check_logging
 from pppo_megatron.training.offload import Offload
+from pppo_megatron.training.passes import Passes
 from pppo_megatron.training.trainer import Trainer
 from pppo_megatron.world import World
 
@@ -52,9 +55,10 @@ class Run:
         )
         self.engine = stack.enter_context(closing(engine))
         self.sampler = Sampler(self.engine, grader, self.source.decode, world)
-        self._offload: Offload | None = None
+        self._offloads: list[Offload] = []
         self.engine.sleep()
         self.trainer = self._start_trainer()
+        self.reference = self._load_reference() if config.algorithm.kl else None
         self._hand_over()
         self.clock.take()
 
@@ -66,12 +70,19 @@ class Run:
         """The trainer has the devices; afterwards the engine has them again, with the trainer's weights."""
         with self.clock("sync"):
             self.engine.sleep()
-            if self._offload:
-                self._offload.restore()
-                self._offload = None
+            while self._offloads:
+                self._offloads.pop().restore()
         yield self.trainer
         with self.clock("sync"):
             self._hand_over()
+
+    def evaluate(self) -> dict[str, float]:
+        config, step = self.config, self.progress.step
+        saved = SavedSampler(self.sampler, config.evaluation, config.seed, self.folder.evaluation(step), step)
+        cap = min(config.evaluation.max_response_tokens, config.rollout.max_response_tokens)
+        with self.clock("evaluation"):
+            results = evaluate(saved, f"{self.folder.path} at step {step}", self.inputs.benchmarks, cap)
+        return {f"evaluation/{result.benchmark}": result.accuracy.mean for result in results}
 
     def record(self, metrics: dict[str, Any], groups: list[Group]) -> None:
         if self._monitor:
@@ -123,11 +134,22 @@ class Run:
             trainer.load(self.folder.checkpoint(step))
         return trainer
 
+    def _load_reference(self) -> Passes:
+        """The model that the run began with, in the trainer's layout. A resume reads it from `model.path` again."""
+        config = self.config
+        gpt = load_model(self.source.folder, self.source.config, config.model, config.parallel)
+        return Passes(gpt, config.model, config.rollout.temperature, self.world)
+
     def _hand_over(self) -> None:
         self.engine.load_weights(self.trainer.weights(), self.progress.step)
         if self.world.device.type == "cuda" and self.config.rollout.colocated:
-            self._offload = self.trainer.offload()
+            self._offload()
         self.engine.wake()
+
+    def _offload(self) -> None:
+        self._offloads = [self.trainer.offload()]
+        if self.reference:
+            self._offloads.append(Offload(list(self.reference.model.parameters())))
 
     def _save_checkpoint(self) -> None:
         progress, world = self.progress, self.world

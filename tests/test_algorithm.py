@@ -6,12 +6,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pppo_megatron.algorithm.dynamic_sampling import dynamic_sampling
 from pppo_megatron.algorithm.groups import Continuation, Group, Output
 from pppo_megatron.algorithm.objective import clipped_objective
 from pppo_megatron.algorithm.prefix import Schedule, prefix_length
-from pppo_megatron.algorithm.rewards import accumulated_reward, advantages
+from pppo_megatron.algorithm.rewards import accumulated_reward, advantages, shaped_reward
 from pppo_megatron.algorithm.rows import prefix_rows
 from pppo_megatron.algorithm.settings import AlgorithmSettings, PrefixSettings
+from pppo_megatron.config import RECIPES, load_config
 from pppo_megatron.data.problem import Problem, Prompt
 
 
@@ -83,3 +85,49 @@ def test_importance_weights_are_capped_and_carry_no_gradient():
     terms = {"advantage": torch.ones(3), "weight": torch.ones(3), "sampled": torch.tensor([0.2] * 3).log()}
     clipped_objective(AlgorithmSettings(importance_cap=3), log_probs, terms)["loss"].backward()
     assert log_probs.grad.tolist() == pytest.approx([-0.5, -2, -3])
+
+
+@pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.yaml")))
+def test_a_name_alone_gives_each_baseline_as_its_paper_has_it(recipe):
+    papers = {"grpo": (0.2, 0.04), "intuitor": (0.2, 0.005), "dapo": (0.28, 0), "dapo_ft": (0.28, 0)}
+    for name, (clip_high, kl) in papers.items():
+        got = load_config(recipe, [f"algorithm.name={name}"]).algorithm
+        assert (got.outputs, got.continuations, got.prefix.start, got.prefix.end) == (64, 0, 1, 1)
+        assert (got.clip_low, got.clip_high, got.kl) == (0.2, clip_high, kl)
+
+
+def test_a_recipes_values_for_one_method_do_not_reach_another(tmp_path):
+    grpo = load_config("quickstart", ["algorithm.name=grpo", "algorithm.outputs=16", "algorithm.kl=0"])
+    assert (grpo.algorithm.outputs, grpo.algorithm.kl) == (16, 0)
+    (saved := tmp_path / "config.yaml").write_text(grpo.model_dump_json())
+    assert load_config(str(saved), ["algorithm.name=grpo"]).model_dump() == grpo.model_dump()
+    assert (
+        load_config(str(saved), ["algorithm.name=pppo"]).model_dump()
+        == load_config("quickstart").model_dump()
+    )
+
+
+@pytest.mark.parametrize(("length", "want"), [(1, 1), (16384, 1), (18432, 0.5), (20480, 0)])
+def test_the_overlong_punishment_has_dapos_shape(length, want):
+    assert shaped_reward(Output([7] * length, length, True), 20480, 0.2) == want
+    assert shaped_reward(Output([7] * length, length, False), 20480, 0.2) == want - 2
+    assert shaped_reward(Output([7] * length, length, True), 20480, 0) == 1
+
+
+@given(st.randoms(), st.floats(0, 1), st.integers(1, 12), st.integers(1, 10))
+def test_dynamic_sampling_fills_the_batch_with_mixed_groups_or_runs_out_of_rounds(
+    rng, chance, wanted, rounds
+):
+    calls = []
+
+    def sample(count, number):
+        calls.append((number, count))
+        grades = [[rng.random() < chance for _ in range(3)] for _ in range(count)]
+        return [Group(None, [Output([7], 1, grade) for grade in three]) for three in grades]
+
+    groups = dynamic_sampling(sample, wanted, rounds)
+    mixed = [group for group in groups if 0 < sum(output.correct for output in group.outputs) < 3]
+    assert [group for group in groups if group.kept] == mixed[:wanted]
+    assert [number for number, _ in calls] == list(range(len(calls))) and len(calls) <= rounds
+    assert len(mixed) >= wanted or len(calls) == rounds
+    assert len(groups) == sum(count for _, count in calls) and all(0 < count <= wanted for _, count in calls)

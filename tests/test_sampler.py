@@ -90,3 +90,13 @@ def test_a_failed_grade_is_never_a_reward_of_zero():
 
     with pytest.raises(RunError, match="lost"):
         sample(Failing())
+
+
+def test_a_fixed_opening_is_graded_and_counts_towards_the_cap():
+    grader = Recorder()
+    (group,) = sample(grader, [Prompt(PROMPTS[0].problem, [5], opening=[9] * 26)], outputs=16)
+    assert all(text.startswith("9 " * 26) for _, text in grader.texts if text) and any(
+        t for _, t in grader.texts
+    )
+    assert max(len(output.ids) for output in group.outputs) == 4
+    assert max(o.prefix_length + c.length for o in group.outputs for c in o.continuations) == 4

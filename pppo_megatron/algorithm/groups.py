@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from pppo_megatron.data.problem import Prompt
 
 
@@ -25,9 +27,17 @@ class Output:
     log_probs: list[float] | None = None
     """The engine's, one for each of `ids`."""
     continuations: list[Continuation] = field(default_factory=list)
+    reward: float | None = None
+    """In place of Eq. 10's count, for a method with a reward of its own."""
+    entropy: np.ndarray | None = None
+    """The trainer's, one for each of `ids`, where the method has had the whole output scored."""
+    old_log_probs: np.ndarray | None = None
+    """From the same pass, if later updates will need them."""
 
 
 @dataclass(frozen=True, slots=True)
 class Group:
     prompt: Prompt
     outputs: list[Output]
+    kept: bool = True
+    """False if dynamic sampling set it aside."""

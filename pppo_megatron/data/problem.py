@@ -1,6 +1,6 @@
 """One question with its gold answer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 AnswerType = Literal["math", "choice"]
@@ -12,6 +12,7 @@ class Problem:
     """Derived from the question's text, so that it is the same in every file and run."""
     question: str
     answer: str
+    """Empty only in a set without golds, on which INTUITOR can train."""
     answer_type: AnswerType = "math"
 
 
@@ -23,3 +24,5 @@ class Prompt:
     ids: list[int]
     opens_thinking: bool = False
     """The template ends inside a `<think>` block, which the response must therefore close."""
+    opening: list[int] = field(default_factory=list)
+    """The start of the response, where a probe has fixed it. It counts towards the cap, and is graded."""

@@ -33,17 +33,17 @@ class Row(NamedTuple):
     wrong_choices: tuple[str, ...]
 
 
-def read_problems(settings: DataSettings) -> list[Problem]:
-    """The distinct problems, in the order of their first rows."""
+def read_problems(settings: DataSettings, seed: int = 0, need_golds: bool = True) -> list[Problem]:
+    """The distinct problems, in the order of their first rows. `seed` shuffles multiple choices."""
     try:
         with open_table(settings) as table:
-            columns = _choose_columns(table.columns, settings)
+            columns = _choose_columns(table.columns, settings, need_golds)
             counts, first_rows = _count_rows(table.select(columns))
     except InputError as error:
         raise InputError(f"{settings.train}: {error}") from error
     log.info("%s: read %d rows from the columns %s", settings.train, counts.total(), ", ".join(columns))
 
-    problems, merged, dropped = _merge(counts, columns, settings)
+    problems, merged, dropped = _merge(counts, columns, settings, seed)
     for reason, rows in dropped.items():
         total, examples = sum(counts[row] for row in rows), ", ".join(str(first_rows[r]) for r in rows[:5])
         log.warning("%s: dropped %d rows %s (such as row %s)", settings.train, total, reason, examples)
@@ -54,16 +54,16 @@ def read_problems(settings: DataSettings) -> list[Problem]:
 
 
 def _merge(
-    counts: Counter[Row], columns: list[str], settings: DataSettings
+    counts: Counter[Row], columns: list[str], settings: DataSettings, seed: int
 ) -> tuple[list[Problem], int, dict[str, list[Row]]]:
     """The problems, how many rows were merged into them, and the dropped rows by reason."""
     groups: dict[str, dict[Row, Problem]] = defaultdict(dict)
     dropped: dict[str, list[Row]] = defaultdict(list)
     for row in counts:
-        problem = _problem(row, settings)
-        if not (problem.question and problem.answer):
+        problem = _problem(row, settings, seed)
+        if not problem.question or (columns[1:] and not problem.answer):
             dropped["with an empty question or answer"].append(row)
-        elif _name(row.answer) == _name(columns[1]) and _name(row.question) == _name(columns[0]):
+        elif all(_name(cell) == _name(name) for cell, name in zip(row[1:3], columns, strict=False)):
             dropped["that repeat the header"].append(row)
         else:
             groups[problem.id][row] = problem
@@ -78,7 +78,7 @@ def _merge(
     return problems, merged, dropped
 
 
-def _choose_columns(columns: list[str], settings: DataSettings) -> list[str]:
+def _choose_columns(columns: list[str], settings: DataSettings, need_golds: bool) -> list[str]:
     """The question's column, the answer's, then those of any wrong choices."""
     if not columns:
         raise InputError("it holds no rows.")
@@ -95,8 +95,11 @@ def _choose_columns(columns: list[str], settings: DataSettings) -> list[str]:
             f"Name it with data.{role}_column=NAME, and remove any title above a header."
         )
 
+    question = find("question", settings.question_column, QUESTION_COLUMNS)
+    if not (need_golds or settings.answer_column or {*map(_name, columns)} & {*ANSWER_COLUMNS}):
+        return [question]
     return [
-        find("question", settings.question_column, QUESTION_COLUMNS),
+        question,
         find("answer", settings.answer_column, ANSWER_COLUMNS),
         *(column for column in columns if WRONG_CHOICE_COLUMN.fullmatch(_name(column))),
     ]
@@ -106,7 +109,8 @@ def _count_rows(cells: Iterable[Sequence[Any]]) -> tuple[Counter[Row], dict[Row,
     """How often each row stands, and where first. Copies cost no memory: DAPO has 100 of every row."""
     counts: Counter[Row] = Counter()
     first_rows: dict[Row, int] = {}
-    for number, (question, answer, *wrong) in enumerate(cells, 1):
+    for number, (question, *answers) in enumerate(cells, 1):
+        answer, *wrong = answers or [None]
         try:
             row = Row(*_messages(question), _text(answer), tuple(map(_text, wrong)))
             if first_rows.setdefault(row, number) == number:
@@ -148,17 +152,18 @@ def _text(cell: Any) -> str:
     raise InputError(f"expected one text or number, but found {str(cell)[:80]}.")
 
 
-def _problem(row: Row, settings: DataSettings) -> Problem:
+def _problem(row: Row, settings: DataSettings, seed: int) -> Problem:
     bare = without_stock_instructions(row.question)
     # Our instruction takes the place of a stock one, so that all sets are put to the model alike.
     question = bare if settings.instruction or not bare else row.question
     answer, answer_type = row.answer.rpartition("####")[2].strip(), settings.answer_type  # GSM8K's mark
     if any(row.wrong_choices) and bare and answer:
-        choices = sorted({answer, *row.wrong_choices} - {""}, key=lambda choice: _digest(bare + choice))
+        choices = sorted({answer, *row.wrong_choices} - {""}, key=lambda c: _digest(f"{seed}:{bare}{c}"))
         letters = dict(zip(choices, "ABCDEFGHIJK", strict=False))
         listing = "".join(f"\n({letter}) {choice}" for choice, letter in letters.items())
         listing = f"\n{listing}\n\nAnswer with the letter of the right choice."
-        bare, question, answer, answer_type = bare + listing, question + listing, letters[answer], "choice"
+        question, answer, answer_type = question + listing, letters[answer], "choice"
+        bare = "|".join([bare, *sorted(choices)])  # the id is the same for every seed
     if row.system and question:
         question = f"{row.system}\n\n{question}"
     return Problem(_digest(bare), question, answer, answer_type)

@@ -1,14 +1,14 @@
 """Where the problems come from and how they are put to the model."""
 
+from typing import Any
+
 from pydantic import Field
 
 from pppo_megatron.data.problem import AnswerType
 from pppo_megatron.section import Section
 
 
-class DataSettings(Section):
-    train: str = Field(min_length=1)
-    """A Hub id (`owner/name`), or a local parquet, JSONL, JSON, CSV or TSV file."""
+class FormatSettings(Section):
     split: str | None = None
     """The Hub set's split. By default `train`, or the only one there is."""
     config: str | None = None
@@ -25,3 +25,13 @@ class DataSettings(Section):
     """Passed to the chat template as `enable_thinking`."""
     max_prompt_tokens: int = Field(default=2048, gt=0)
     """Longer prompts are dropped and counted, never cut."""
+
+    @property
+    def wording(self) -> dict[str, Any]:
+        """The settings that belong to the model rather than to one set."""
+        return {"instruction": self.instruction, "thinking": self.thinking}
+
+
+class DataSettings(FormatSettings):
+    train: str = Field(min_length=1)
+    """A Hub id (`owner/name`), or a local parquet, JSONL, JSON, CSV or TSV file."""

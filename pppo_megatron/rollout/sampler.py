@@ -68,9 +68,9 @@ class Sampler:
         # Longest expected work first. Before a question is answered, its length is the only sign of that.
         for number in sorted(prompts, key=lambda number: -len(prompts[number].ids)):
             request = Request(
-                prompts[number].ids,
+                prompts[number].ids + prompts[number].opening,
                 plan.outputs,
-                plan.max_tokens,
+                plan.max_tokens - len(prompts[number].opening),
                 stream_seed(seed, number),
                 plan.sampling,
                 log_probs=plan.log_probs,
@@ -108,17 +108,17 @@ class Sampler:
         """Eq. 8 and 9. Sent the moment the parent ends, while its KV is still there."""
         prefix = parent.tokens[: prefix_length(plan.eta, len(parent.tokens))]
         seed = stream_seed(parent.request.seed, parent.index)
-        ids, room = parent.request.ids + prefix, plan.max_tokens - len(prefix)
+        ids, room = parent.request.ids + prefix, parent.request.max_tokens - len(prefix)
         self.engine.submit(Request(ids, plan.branches, room, seed, plan.sampling, parent=parent))
         self.engine.release(parent)
 
     def _grade(self, prompt: Prompt, sample: Sample) -> Future[Verdict]:
         """Prefix and continuation are graded as one text, less the end token."""
-        text = ""
-        if not sample.truncated:  # which is wrong whatever it says
+        text, wrong = "", sample.truncated or not prompt.problem.answer  # whatever it says
+        if not wrong:
             response = sample.request.ids[len(prompt.ids) :] + sample.tokens[:-1]
             text = "<think>" * prompt.opens_thinking + self.decode(response)
-        return self.grader.submit(prompt.problem, text, sample.truncated)
+        return self.grader.submit(prompt.problem, text, wrong)
 
 
 def _output(

@@ -12,10 +12,10 @@ import yaml
 from filelock import FileLock, Timeout
 
 from pppo_megatron.algorithm.groups import Group
-from pppo_megatron.algorithm.rewards import accumulated_reward, advantages
+from pppo_megatron.algorithm.rewards import group_advantages, reward
 from pppo_megatron.config import Config, changed_meaning, load_config
 from pppo_megatron.errors import InputError
-from pppo_megatron.training.checkpoints import Progress, read_manifest, saved_steps
+from pppo_megatron.training.checkpoints import Progress, read_manifest, remove, saved_steps
 
 HEADER = "# The resolved settings of a pppo run. Run folder format 1.\n"
 
@@ -26,9 +26,16 @@ class RunFolder:
         self.settings, self.metrics = self.path / "config.yaml", self.path / "metrics.jsonl"
         self.checkpoints, self.rollouts = self.path / "checkpoints", self.path / "rollouts"
         self.final, self.best = self.path / "hf", self.path / "hf-best"
+        self.evaluations = self.path / "evaluations"
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:06}"
+
+    def evaluation(self, step: int) -> Path:
+        return self.evaluations / f"step-{step:06}"
+
+    def rollouts_of(self, step: int) -> Path:
+        return self.rollouts / f"step-{step:06}.jsonl"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -50,7 +57,7 @@ class RunFolder:
         """Where to resume, if anywhere. Refuses a folder that holds anything but an earlier part of this run."""
         outputs = (self.settings, self.metrics, self.checkpoints, self.rollouts, self.final, self.best)
         if not (self.settings.exists() and self.settings.read_bytes().startswith(HEADER.encode())):
-            if taken := [path.name for path in outputs if path.exists()]:
+            if taken := [path.name for path in (*outputs, self.evaluations) if path.exists()]:
                 raise InputError(
                     f"output_dir {self.path} is no pppo run, and its {taken[0]} would be overwritten"
                 )
@@ -77,15 +84,20 @@ class RunFolder:
 
     def begin(self, config: Config, first_step: int) -> None:
         """Save the settings, and take back the records of steps that are about to be done again."""
-        _replace(
+        replace_text(
             self.settings,
             HEADER + yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True),
         )
-        _replace(self.metrics, "".join(_line(row) for row in self.read_metrics() if row["step"] < first_step))
+        replace_text(
+            self.metrics, "".join(_line(row) for row in self.read_metrics() if row["step"] < first_step)
+        )
         self.rollouts.mkdir(exist_ok=True)
         for path in self.rollouts.glob("step-" + "[0-9]" * 6 + ".jsonl"):
             if int(path.stem.removeprefix("step-")) >= first_step:
                 path.unlink()
+        for step, folder in saved_steps(self.evaluations).items():
+            if step >= first_step:
+                remove(folder)
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """Whole lines only: a kill may have cut the last."""
@@ -102,12 +114,11 @@ class RunFolder:
         lines = (
             json.dumps(record, separators=(",", ":")) + "\n" for group in groups for record in _records(group)
         )
-        _replace(self.rollouts / f"step-{step:06}.jsonl", "".join(lines))
+        replace_text(self.rollouts_of(step), "".join(lines))
 
 
 def _records(group: Group) -> Iterator[dict[str, Any]]:
-    rewards = [accumulated_reward(output) for output in group.outputs]
-    for output, reward, advantage in zip(group.outputs, rewards, advantages(rewards), strict=True):
+    for output, advantage in zip(group.outputs, group_advantages(group), strict=True):
         yield {
             "question_id": group.prompt.problem.id,
             "prompt_ids": group.prompt.ids,
@@ -116,8 +127,9 @@ def _records(group: Group) -> Iterator[dict[str, Any]]:
             "correct": output.correct,
             "truncated": output.truncated,
             "continuations": [{"length": c.length, "correct": c.correct} for c in output.continuations],
-            "reward": reward,
+            "reward": reward(output),
             "advantage": advantage,
+            "kept": group.kept,
         }
 
 
@@ -127,7 +139,7 @@ def _line(metrics: dict[str, Any]) -> str:
     return json.dumps(finite) + "\n"
 
 
-def _replace(path: Path, text: str) -> None:
+def replace_text(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.draft")
     draft.write_text(text, encoding="utf-8")
     draft.replace(path)

@@ -11,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from pppo_megatron.algorithm.groups import Continuation, Group, Output
-from pppo_megatron.algorithm.rewards import accumulated_reward
+from pppo_megatron.algorithm.rewards import reward
 from pppo_megatron.config import Config
 from pppo_megatron.errors import InputError
 from pppo_megatron.training.folder import RunFolder
@@ -22,6 +22,7 @@ SHOWN = {
     "eta": "η {:.0%}",
     "truncation_rate": "cut off {:.0%}",
     "entropy": "entropy {:.2f}",
+    "kl": "KL {:.2g}",
     "grad_norm": "grad {:.2g}",
     "clip_fraction": "clipped {:.1%}",
     "log_prob_gap": "gap {:.0e}",
@@ -37,8 +38,8 @@ def rollout_metrics(groups: list[Group]) -> dict[str, float]:
     continuations = [continuation for output in outputs for continuation in output.continuations]
     samples: list[Output | Continuation] = [*outputs, *continuations]
     tokens = sum(len(output.ids) for output in outputs)
-    return {
-        "reward": fmean(map(accumulated_reward, outputs)),
+    metrics = {
+        "reward": fmean(map(reward, outputs)),
         "accuracy": fmean(output.correct for output in outputs),
         "truncation_rate": fmean(output.truncated for output in outputs),
         # The mean of −log p over sampled tokens estimates the policy's entropy, with no pass over the logits.
@@ -47,7 +48,15 @@ def rollout_metrics(groups: list[Group]) -> dict[str, float]:
         "prefix_tokens": sum(output.prefix_length for output in outputs),
         "decoded_tokens": tokens + sum(continuation.length for continuation in continuations),
         "exhausted_answers": sum(sample.exhausted for sample in samples),
+        "questions": len(groups),
+        "kept_questions": sum(group.kept for group in groups),
     }
+    if not groups[0].prompt.problem.answer:
+        del metrics["accuracy"]
+    # These openings are known to allow a right answer, so a fall here points at the untrained rest.
+    if finishes := [c.correct for output in outputs if output.correct for c in output.continuations]:
+        metrics["finish_accuracy"] = fmean(finishes)
+    return metrics
 
 
 class Stopwatch:
@@ -102,6 +111,7 @@ class Monitor:
             self.bar.update()
         self.folder.add_metrics(metrics)
         shown = [form.format(metrics[name]) for name, form in SHOWN.items() if name in metrics]
+        shown += [f"{name} {value:.1%}" for name, value in metrics.items() if name.startswith("evaluation/")]
         with tqdm.external_write_mode():
             print(f"step {step}", *shown, sep=" | ", flush=True)
         if self.board:

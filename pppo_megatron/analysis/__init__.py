@@ -1,0 +1,1 @@
+"""Evaluation, the lock-in probes and reports."""

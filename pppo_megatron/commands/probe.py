@@ -1,0 +1,16 @@
+"""`pppo probe MODEL`: measure how strongly a model's openings decide its answers."""
+
+from argparse import Namespace
+
+from pppo_megatron.commands.eval import add_arguments, read_arguments, run_on_engine
+from pppo_megatron.config import ProbeConfig
+
+__all__ = ["add_arguments", "run"]
+
+
+def run(arguments: Namespace) -> None:
+    config = read_arguments(ProbeConfig, arguments, ["aime24"], "probe")
+
+    from pppo_megatron.analysis.probes import probe_model
+
+    run_on_engine(probe_model, config)
