@@ -22,7 +22,7 @@ def methods(updates: int) -> dict[str, list[str]]:
 STUDIES: dict[str, dict[str, list[str]]] = {
     "methods": methods(1),
     "methods-4-updates": methods(4),
-    "continuations": {"pppo": []} | {f"g-{g}": [f"algorithm.continuations={g}"] for g in (1, 4, 16)},
+    "continuations": {f"g-{g}": [f"algorithm.continuations={g}"] for g in (1, 4, 8, 16)},
     "schedules": {"pppo": [], "eta-every-stall": ["algorithm.prefix.patience=1"]}
     | {f"eta-{eta:.2f}": fixed(eta) for eta in (0.15, 0.25, 0.35, 1)},
     "erosion": {
@@ -33,9 +33,10 @@ STUDIES: dict[str, dict[str, list[str]]] = {
 }
 # The quickstart, cut down so that all the studies fit in minutes on one core.
 TOY = ["steps=20", "rollout.questions_per_step=4", "optimizer.lr=3e-4", "logging.tensorboard=false"]
-TOY += ["validation.size=256", "validation.samples=2", "validation.every=5"]
-TOY_EROSION = ["steps=120", "validation.every=10"]
-TOY_PROBE = ["runs/toy-task/problems.jsonl", "evaluation.questions=64", "evaluation.max_response_tokens=28"]
+TOY += ["validation.size=128", "validation.samples=3", "validation.every=5"]
+TOY_PPPO, TOY_BASELINE = ["algorithm.outputs=4", "algorithm.continuations=4"], ["algorithm.outputs=16"]
+TOY_EROSION = ["steps=100", "validation.every=20", "checkpoint.every=100"]
+TOY_PROBE = ["runs/toy-task/problems.jsonl", "evaluation.questions=48", "evaluation.max_response_tokens=28"]
 TOY_PROBE += ["model.dtype=float32", "data.instruction=", "probe.words=[]"]
 
 
@@ -44,12 +45,17 @@ def pppo(*words: object) -> None:
         sys.exit(status)
 
 
+def toy_settings(study: str, arm: str) -> list[str]:
+    baseline = study.startswith("methods") and not arm.startswith("pppo")
+    return TOY + (TOY_BASELINE if baseline else TOY_PPPO) + TOY_EROSION * (study == "erosion")
+
+
 def train(study: str, arguments: argparse.Namespace) -> list[Path]:
-    toy = TOY + TOY_EROSION * (study == "erosion") if arguments.recipe == "quickstart" else []
     folders = []
     for seed in range(arguments.seeds):
         for arm, overrides in STUDIES[study].items():
             folders.append(arguments.output / arm / f"seed-{seed}")
+            toy = toy_settings(study, arm) if arguments.recipe == "quickstart" else []
             settings = [*toy, *arguments.overrides, *overrides, f"seed={seed}", f"output_dir={folders[-1]}"]
             pppo("train", arguments.recipe, *settings)
     return folders
