@@ -80,7 +80,8 @@ def step(run: Run) -> tuple[list[Group], dict[str, Any]]:
 
 def measure(run: Run) -> dict[str, float]:
     """Validation and benchmarks, each on its own schedule and after the last step."""
-    config, step, metrics = run.config, run.progress.step, {}
+    config, step = run.config, run.progress.step
+    metrics: dict[str, float] = {}
     if run.inputs.validation and (on_schedule(run) or step == config.steps):
         metrics |= validate(run)
     if config.evaluation.every and (step % config.evaluation.every == 0 or step == config.steps):

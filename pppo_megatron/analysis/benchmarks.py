@@ -37,4 +37,4 @@ def benchmark_data(source: str, like: FormatSettings) -> DataSettings:
     """How to read a benchmark. A named one takes only the wording of prompts from `like`."""
     if named := BENCHMARKS.get(source):
         return DataSettings(train=named.hub_id, split=named.split, config=named.config, **like.wording)
-    return DataSettings(**like.model_dump() | {"train": source})
+    return DataSettings(train=source, **like.model_dump())
