@@ -13,6 +13,7 @@ ARG APEX_COMMIT=6424da3b4faa6c8f062da4a48c424fff3f02d42d
 # Hopper.
 ARG TORCH_CUDA_ARCH_LIST=9.0
 ARG MAX_JOBS=8
+ARG PIP_BREAK_SYSTEM_PACKAGES=1
 
 # SGLang's kernels are built for these exact versions, so nothing below may replace them.
 RUN python3 -m pip list --format=freeze | grep -iE '^(torch|triton|transformers|tokenizers|nvidia-nccl-cu13)==' > /opt/keep.txt

@@ -27,7 +27,9 @@ class Launch:
         return self.folder.name
 
     def queued(self) -> list[str]:
-        return _slurm("squeue", "--me", "--noheader", f"--name={self.name}", "--format=job %i is %T on %R")
+        return _slurm(
+            "squeue", "--me", "--all", "--noheader", f"--name={self.name}", "--format=job %i is %T on %R"
+        )
 
     def history(self) -> list[tuple[int | None, str]]:
         """How each job ended, with the launch's exit status if it was the last."""

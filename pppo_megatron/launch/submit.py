@@ -38,7 +38,8 @@ def sbatch_script(work: Work, cluster: Cluster) -> str:
 def submit(work: Work, cluster: Cluster) -> Launch:
     folder = _new_folder(work, cluster)
     executor = _executor(work, cluster, folder)
-    work.output.mkdir(parents=True, exist_ok=True)  # or it could not be mounted
+    for path in (path for path in work.paths if not path.exists()):  # which could not be mounted
+        path.mkdir(parents=True)
     _write(work, folder, "python3" if cluster.image else sys.executable)
     try:
         with _experiment(folder, executor, folder) as experiment:

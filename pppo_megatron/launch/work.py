@@ -36,8 +36,15 @@ class Work:
     def paths(self) -> list[Path]:
         """All that the nodes must see."""
         named = [self.output, *(Path(s).expanduser() for s in self.sources if s not in self.absent)]
+        # The files of a model in the Hub's cache are links to another folder.
+        linked = [file.resolve().parent for path in named[1:] for file in path.glob("*") if file.is_symlink()]
         caches = map(Path, hub_caches().values()) if self.absent else []
-        return [*named, *caches, *([] if all(path.is_absolute() for path in named) else [self.task.cwd])]
+        return [
+            *named,
+            *linked,
+            *caches,
+            *([] if all(path.is_absolute() for path in named) else [self.task.cwd]),
+        ]
 
 
 def hub_caches() -> dict[str, str]:

@@ -2,8 +2,9 @@
 # A real Slurm that nothing else can see or reach: the hosts login, n1, n2 and n3 are network namespaces on a
 # bridge of their own. It has no accounting, so no sacct. Needs root and the packages of .ci/packages.
 #
-#   cluster.sh FOLDER up | down | pids | on HOST COMMAND...
+#   cluster.sh FOLDER run | down | pids | on HOST COMMAND...
 #
+# `run` prints a line once the cluster is up, and takes it down when standard input closes.
 # FOLDER/bin gets Slurm's commands, which work from outside. The partition `urgent` pre-empts the other two:
 # jobs in `batch` are then requeued, and jobs in `scavenge` are cancelled.
 set -euo pipefail
@@ -85,7 +86,8 @@ eventually() {
 
 all_idle() { [ "$(on login sinfo --noheader --partition=batch --states=idle --format=%D 2>/dev/null)" = 3 ]; }
 
-up() {
+run() {
+  trap down EXIT
   configure
   network
   daemon login munged --foreground --force "--socket=$home/munge" "--key-file=$home/munge.key" \
@@ -94,9 +96,11 @@ up() {
   daemon login slurmctld -D
   for host in "${hosts[@]:1}"; do daemon "$host" slurmd -D; done
   eventually all_idle
+  echo up
+  cat
 }
 
 case $action in
-up | down | pids | on) "$action" "$@" ;;
+run | down | pids | on) "$action" "$@" ;;
 *) echo "unknown action $action" >&2 && exit 2 ;;
 esac

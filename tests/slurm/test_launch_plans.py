@@ -52,6 +52,16 @@ def test_a_job_is_one_srun_with_nothing_of_the_user_in_it(pppo, site, tmp_path, 
     assert not re.search("say it|hf_secret|sleep|torchrun|hetjob", out)
 
 
+def test_a_container_sees_where_links_lead(pppo, small_run, toy_task, site, tmp_path):
+    (tmp_path / "snapshot").mkdir()
+    for file in (toy_task / "model").iterdir():
+        (tmp_path / "snapshot" / file.name).symlink_to(file)
+    status, out, err = pppo(
+        "launch", *small_run, f"model.path={tmp_path}/snapshot", site(image="x"), "--dry-run"
+    )
+    assert status == 0 and f"{toy_task}/model:{toy_task}/model," in out, err
+
+
 @pytest.mark.parametrize(
     ("cluster", "words", "complaint"),
     [

@@ -38,22 +38,24 @@ def shell(*words):
     return subprocess.run(list(map(str, words)), check=True, text=True, stdout=subprocess.PIPE).stdout
 
 
-def wait_until(condition, seconds=600):
+def wait_until(condition, seconds=600, pause=0.3):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, shell("squeue")
-        time.sleep(0.3)
+        time.sleep(pause)
     return result
 
 
 @pytest.fixture(scope="module")
 def home():
     with tempfile.TemporaryDirectory(prefix="slurm-") as folder:  # short, as it holds sockets
-        try:
-            subprocess.run(["bash", SCRIPT, folder, "up"], check=True)
+        pipes = {
+            "stdin": subprocess.PIPE,
+            "stdout": subprocess.PIPE,
+        }  # it ends with us, even if we are killed
+        with subprocess.Popen(["bash", SCRIPT, folder, "run"], start_new_session=True, **pipes) as cluster:
+            assert cluster.stdout.readline() == b"up\n"
             yield Path(folder)
-        finally:
-            subprocess.run(["bash", SCRIPT, folder, "down"], check=True)
 
 
 def job_processes(home):
@@ -63,6 +65,13 @@ def job_processes(home):
             if (process := psutil.Process(int(pid))).environ().get("SLURM_JOB_ID"):
                 found.append(process)
     return found
+
+
+def task_of(job, home):
+    for process in job_processes(home):
+        with suppress(psutil.Error):
+            if process.environ()["SLURM_JOB_ID"] == job and "pppo_megatron.launch.task" in process.cmdline():
+                return process
 
 
 @pytest.fixture(autouse=True)
@@ -91,22 +100,6 @@ class Queued:
 
     def ask(self, action, *flags):
         return self.pppo("job", action, self.name, self.cluster, *flags)
-
-    def stop_after_next_step(self, home, output):
-        """Freezes the trainer, so that what the test does next finds it mid-run however fast it is."""
-        job, log = wait_until(lambda: self.job("RUNNING")), output.parent / "jobs" / self.name / "log.out"
-        wait_until(
-            lambda: re.search(rf"(?s)job {job} started(?!.*job {job} ).*step [1-9]\d* \|", log.read_text())
-        )
-        for process in job_processes(home):
-            with suppress(psutil.Error):
-                if (
-                    process.environ()["SLURM_JOB_ID"] == job
-                    and "pppo_megatron.launch.task" in process.cmdline()
-                ):
-                    process.suspend()
-                    return job, process
-        raise AssertionError(log.read_text())
 
 
 def logged_steps(output):
@@ -169,26 +162,36 @@ def test_disaggregated_with_two_ranks_on_each_of_two_nodes(pppo, small_run, toy_
 def test_a_run_outlives_its_deadline_a_time_out_and_pre_emption(
     pppo, home, small_run, toy_task, site, tmp_path
 ):
-    output, settings = tmp_path / "run", ["steps=30", "validation.size=0", "checkpoint.every=1"]
+    output, settings = tmp_path / "run", ["steps=10", "validation.size=0", "checkpoint.every=1"]
     cluster = site(time_limit="00:01:00", sbatch=["exclusive"])
     launch = Queued(pppo, cluster, *small_run, *settings)
 
+    log, jobs = tmp_path / "jobs" / launch.name / "log.out", []
+
     def next_job():
         """Given more time, in case the machine is too busy to start it within a minute."""
-        job = wait_until(lambda: launch.job("RUNNING"))
-        wait_until(lambda: launch.ask("logs")[1].count(" started on ") > len(jobs))
-        shell("scontrol", "update", f"JobId={job}", "TimeLimit=20")
-        jobs.append(job)
-        return launch.stop_after_next_step(home, output)
+        jobs.append(wait_until(lambda: re.findall(r"job (\d+) started", log.read_text())[len(jobs) :])[0])
+        shell("scontrol", "update", f"JobId={jobs[-1]}", "TimeLimit=20")
+        return jobs[-1]
+
+    def frozen_job():
+        """Stopped after a step, so that the test finds it mid-run however fast the machine is."""
+        job = next_job()
+        trainer = wait_until(lambda: task_of(job, home))
+        wait_until(
+            lambda: re.search(r"^step \d", log.read_text().rpartition(" started on ")[2], re.M), pause=0.02
+        )
+        trainer.suspend()
+        return job, trainer
 
     def pre_empt(job, trainer):
         urgent = ["--partition=urgent", "--nodes=3", "--exclusive", "--output=/dev/null", "--wrap=true"]
         shell("sbatch", *urgent)
         wait_until(lambda: launch.job("RUNNING") != job)
-        trainer.kill()
+        with suppress(psutil.NoSuchProcess):
+            trainer.kill()
 
-    jobs = []
-    job, trainer = next_job()
+    job, trainer = frozen_job()
     deadline = float(trainer.environ()["PPPO_DEADLINE"])
     started = int(
         shell("env", "SLURM_TIME_FORMAT=%s", "squeue", "--noheader", f"--jobs={job}", "--format=%S")
@@ -198,22 +201,23 @@ def test_a_run_outlives_its_deadline_a_time_out_and_pre_emption(
     trainer.resume()
     wait_until(lambda: launch.job() != job)
 
-    job, trainer = next_job()  # stays frozen, as a rank in a broken collective would
+    job, trainer = frozen_job()
     shell("scontrol", "update", f"JobId={job}", "EndTime=now+1")
     wait_until(lambda: launch.job() != job)
 
-    job, trainer = next_job()
+    job, trainer = frozen_job()
     pre_empt(job, trainer)
     wait_until(lambda: launch.job("PENDING"))
     shell("scontrol", "update", f"JobId={job}", "Partition=scavenge")
     shell("scontrol", "update", f"JobId={job}", "StartTime=now")
-    pre_empt(*next_job())
+    pre_empt(*frozen_job())
+    next_job()
 
     status, out, err = launch.ask("logs", "--follow")
     assert status == 0, out + err
     story = "saved a checkpoint.*cut off by its time limit.*will start again.*was pre-empted; job.*finished"
     assert re.search(story, launch.ask("status")[1], re.DOTALL)
-    assert_trained(output, toy_task, 30)
+    assert_trained(output, toy_task, 10)
 
 
 def test_a_trainer_that_keeps_failing_ends_its_chain(pppo, small_run, site):
