@@ -82,7 +82,8 @@ def joined_world() -> Iterator[World]:
     if size == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     else:
-        dist.init_process_group(backend, env.get("PPPO_RENDEZVOUS"), rank=rank, world_size=size)
+        patience = timedelta(hours=1)  # NCCL's own ten minutes could run out during a large save
+        dist.init_process_group(backend, env.get("PPPO_RENDEZVOUS"), patience, world_size=size, rank=rank)
     control = dist.new_group(backend="gloo", timeout=timedelta(days=2))
     try:
         yield World(device, rank, size, int(env.get("LOCAL_RANK", 0)), local_size, control)

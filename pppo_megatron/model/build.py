@@ -28,6 +28,7 @@ def start_parallel(parallel: ParallelSettings) -> None:
         parallel.pipeline,
         expert_model_parallel_size=parallel.expert,
         expert_tensor_parallel_size=1,
+        distributed_timeout_minutes=60,
     )
     tensor_parallel.model_parallel_cuda_manual_seed(
         0

@@ -51,13 +51,10 @@ class Trainer:
         self.passes = Passes(self.model, model, temperature, world)
         self._buffers = self.model.buffers + self.model.expert_parallel_buffers
         self._gradients = self._drop_gradients()
-        self._parts = [
-            part for part in self.optimizer.chained_optimizers if part.optimizer
-        ]  # experts have their own
-        for (
-            adam,
-            master,
-        ) in self._masters():  # Megatron can neither save nor load an Adam that has no state yet
+        # A mixture's experts have an optimizer of their own.
+        self._parts = [part for part in self.optimizer.chained_optimizers if part.optimizer]
+        # Megatron can neither save nor load an Adam that has no state yet.
+        for adam, master in self._masters():
             adam.state[master] = {name: torch.zeros_like(master) for name in MOMENTS}
         self._count_updates_from(0)
 
