@@ -33,9 +33,8 @@ pytestmark = NEEDS_SERVERS
 
 
 def experts(seed):
-    """Its one KV head is copied to both ranks, and its vocabulary is padded."""
-    shape = {"num_key_value_heads": 1, "vocab_size": 100, "moe_intermediate_size": 64}
-    return tiny_model("qwen3_moe", tied=False, seed=seed, **shape)
+    """SGLang pads this vocabulary."""
+    return tiny_model("qwen3_moe", tied=False, seed=seed, vocab_size=100, moe_intermediate_size=64)
 
 
 def llama():

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from tiny import tiny_model
 
 from pppo_megatron.errors import InputError, RunError
-from pppo_megatron.rollout.sglang.checksums import Hasher
+from pppo_megatron.rollout.sglang.checksums import Hasher, shards
 from pppo_megatron.rollout.sglang.engine import prepare_process
 from pppo_megatron.rollout.sglang.node import ServerProcess
 from pppo_megatron.rollout.sglang.plan import Plan, assign_gpus, leader_host, plan_path, server_flags
@@ -111,6 +111,13 @@ def test_a_node_that_never_calls_in_stops_the_run(tmp_path):
     with started(tiny_model(), tmp_path, **settings) as engine, pytest.raises(RunError, match="only 0 of"):
         sync(engine, {})
     assert not plan_path(tmp_path).exists()
+
+
+def test_gpu_ranks_that_outnumber_the_kv_heads_share_them_in_runs():
+    """On a CPU, SGLang pads the heads instead, so no real server can show this here."""
+    heads = torch.tensor([[0], [0], [1], [1]])
+    parts = shards("model.layers.0.self_attn.k_proj.weight", heads, ranks=4, kv_heads=2)
+    assert [part.flatten().tolist() for part in parts] == [[0, 0], [0, 0], [1, 1], [1, 1]]
 
 
 @given(st.permutations(range(len(WEIGHTS))), st.integers(1, 4), st.integers(1, 10**5))
