@@ -32,7 +32,7 @@ saved_work() { (cd "$launch/progress" && find . -name '.?*' -prune -o -type f -p
 
 first_error() {
   tail -c "+$((log_start + 1))" "$launch/log.out" |
-    grep -a -m1 -E '^(pppo|error): |^srun: error: .*: task' | sed 's/^pppo: //' | tr '\t' ' '
+    grep -a -m1 -E '^(pppo|error): |^srun: error: .*: task' | sed 's/^pppo: //; s/ ends:$/ says why/' | tr '\t' ' '
 }
 
 ended() {
