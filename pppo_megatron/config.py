@@ -24,7 +24,13 @@ DAPO = "bytedtsinghua-sia/dapo-math-17k"
 
 MAY_CHANGE_ON_RESUME = (
     *("steps", "output_dir", "deadline", "toy_task", "checkpoint.", "logging.", "parallel."),
-    *("model.recompute", "model.micro_batch_tokens", "model.head_chunk_tokens", "grading.workers"),
+    *(
+        "model.recompute",
+        "model.micro_batch_tokens",
+        "model.head_chunk_tokens",
+        "model.transformer_engine",
+        "grading.workers",
+    ),
     *("rollout.engine", "rollout.embedded.", "rollout.sglang.", "rollout.max_log_prob_gap"),
     *("evaluation.every", "evaluation.batch_samples"),
 )
@@ -130,14 +136,12 @@ def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
     if not path.is_file():
         shipped = ", ".join(sorted(path.stem for path in RECIPES.glob("*.yaml")))
         raise InputError(f"{recipe!r} is neither a file nor a shipped recipe ({shipped})")
-    values = _parse(path.read_bytes(), str(path))
+    values = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(values, dict):
         raise InputError(f"{path} must hold settings as `key: value` lines")
     values = dict(flatten(values))
     chosen = dict(override.partition("=")[::2] for override in overrides).get("algorithm.name")
-    if (
-        chosen and values.get("algorithm.name", chosen) != chosen
-    ):  # the recipe's values were for another method
+    if chosen and values.get("algorithm.name", chosen) != chosen:  # the recipe's values suit another method
         values = {key: value for key, value in values.items() if not key.startswith(OF_THE_METHOD)}
     return load_settings(Config, overrides, values)
 
@@ -151,7 +155,7 @@ def load_settings[S: Section](
         key, equals, text = override.partition("=")
         if not equals:
             raise InputError(f"{override!r} is not of the form key=value")
-        pairs.append((key, _parse(text, key) if text.startswith("[") or text == "null" else text))
+        pairs.append((key, parse_yaml(text, key) if text.startswith("[") or text == "null" else text))
     known, nested = dict(fields(kind)), _empty_sections(kind)
     for key, value in pairs:
         if key not in known:
@@ -199,7 +203,7 @@ def _empty_sections(kind: type[BaseModel]) -> dict[str, Any]:
     return {name: _empty_sections(section) for name, section in _sections(kind).items()}
 
 
-def _parse(text: str | bytes, source: str) -> Any:
+def parse_yaml(text: str | bytes, source: str) -> Any:
     try:
         return yaml.load(text, _TextLoader)
     except (yaml.YAMLError, RecursionError) as error:

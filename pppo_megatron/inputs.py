@@ -6,12 +6,13 @@ from pathlib import Path
 
 from pppo_megatron.analysis.sets import benchmark_prompts, read_benchmarks, without_benchmarks
 from pppo_megatron.config import Config
-from pppo_megatron.data.problem import Prompt
+from pppo_megatron.data.problem import Problem, Prompt
 from pppo_megatron.data.prompts import build_prompts
 from pppo_megatron.data.reading import read_problems
 from pppo_megatron.data.settings import FormatSettings
 from pppo_megatron.data.splits import hold_out
 from pppo_megatron.errors import InputError
+from pppo_megatron.grading.extraction import MAX_ANSWER
 from pppo_megatron.model.layout import check_layout
 from pppo_megatron.model.source import open_model
 from pppo_megatron.toy.make import make_toy_task
@@ -37,6 +38,8 @@ def read_inputs(config: Config, ranks: int) -> Inputs:
     like = FormatSettings(**config.data.wording)
     benchmarks = read_benchmarks(config.evaluation, like, config.seed)
     problems = without_benchmarks(problems, benchmarks)
+    if not config.grading.verifier:
+        problems = _gradable(problems, config.data.train)
     source = open_model(config.model.path)
     check_layout(config.parallel, source.config, ranks)
     prompts = build_prompts(problems, source.tokenizer, config.data)
@@ -53,3 +56,13 @@ def read_inputs(config: Config, ranks: int) -> Inputs:
     train, validation = hold_out(prompts, config.validation.size if problems[0].answer else 0, config.seed)
     log.info("%d questions to train on, %d held out for validation", len(train), len(validation))
     return Inputs(source.folder, train, validation, evaluated, longest + cap)
+
+
+def _gradable(problems: list[Problem], name: str) -> list[Problem]:
+    """The built-in rules would mark every response to the others wrong."""
+    kept = [problem for problem in problems if len(problem.answer) <= MAX_ANSWER]
+    if not kept:
+        raise InputError(f"{name}: every answer is over {MAX_ANSWER} characters; set data.answer_column")
+    if dropped := len(problems) - len(kept):
+        log.warning("%s: dropped %d problems whose answer is over %d characters", name, dropped, MAX_ANSWER)
+    return kept

@@ -18,6 +18,7 @@ from pppo_megatron.config import Config
 from pppo_megatron.errors import InputError, RunError
 from pppo_megatron.grading.pool import Grader
 from pppo_megatron.inputs import read_inputs
+from pppo_megatron.model.backends import uses_transformer_engine
 from pppo_megatron.model.build import build_model, start_parallel
 from pppo_megatron.model.hf_files import write_weights
 from pppo_megatron.model.loading import load_model
@@ -42,6 +43,7 @@ class Run:
         self.config, self.world, self.folder = config, world, RunFolder(config.output_dir)
         self.clock = Stopwatch()
         check_logging(config)
+        uses_transformer_engine(config.model)  # refuses FP8 without it, before any server starts
         grader = stack.enter_context(Grader(config.grading))
         self.inputs = world.lead(lambda: read_inputs(config, world.size))
         self.source = open_model(str(self.inputs.model_folder))

@@ -252,3 +252,12 @@ def test_a_run_past_its_deadline_saves_and_can_go_on(small_run, tmp_path):
     assert os.listdir(tmp_path / "run/checkpoints") == ["step-000001"] and not (tmp_path / "run/hf").exists()
     assert main(["train", *small_run, f"deadline={time.time() + 3600}"]) == 0
     assert [row["step"] for row in lines(tmp_path / "run/metrics.jsonl")] == [0, 1, 2, 3, 4]
+
+
+def test_answers_too_long_to_grade_are_dropped_aloud(small_run, tmp_path, capsys):
+    rows = [{"question": "max 1 ?", "answer": "1" * 1001}, {"question": "max 2 ?", "answer": "2"}]
+    data = tmp_path / "long.jsonl"
+    for count, status, message in ((1, 2, "every answer is over 1000"), (2, 0, "dropped 1 problems")):
+        data.write_text("".join(json.dumps(row) + "\n" for row in rows[:count]))
+        assert main(["train", *small_run, f"data.train={data}", "steps=1"]) == status
+        assert message in capsys.readouterr().err

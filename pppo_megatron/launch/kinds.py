@@ -16,7 +16,7 @@ from pppo_megatron.errors import InputError
 from pppo_megatron.inputs import read_inputs
 from pppo_megatron.launch.settings import Cluster
 from pppo_megatron.launch.work import Work, place, sglang_python
-from pppo_megatron.model.convert import _refuse_if_taken
+from pppo_megatron.model.convert import refuse_if_taken
 from pppo_megatron.model.layout import check_layout
 from pppo_megatron.model.source import model_folder, read_config
 from pppo_megatron.planning.plan import plan_text
@@ -80,7 +80,7 @@ def conversion(words: list[str], cluster: Cluster | None) -> Work:
     target = Path(arguments.target).expanduser()
 
     def stage() -> None:
-        _refuse_if_taken(target.resolve())
+        refuse_if_taken(target.resolve())
         read_config(model_folder(arguments.source))
 
     task = place(words, RolloutSettings(), 1, target, cluster)

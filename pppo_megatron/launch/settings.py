@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from pppo_megatron.config import _parse, load_settings
+from pppo_megatron.config import load_settings, parse_yaml
 from pppo_megatron.errors import InputError
 from pppo_megatron.section import Section
 
@@ -72,7 +72,7 @@ def load_cluster(path: str) -> Cluster:
     if not Path(path).is_file():
         raise InputError(f"there is no cluster file {path!r}; launch/clusters/h100.yaml is an example")
     try:
-        if not isinstance(values := _parse(Path(path).read_bytes(), "it"), dict):
+        if not isinstance(values := parse_yaml(Path(path).read_bytes(), "it"), dict):
             raise InputError("it must hold settings as `key: value` lines")
         return load_settings(Cluster, [], values)
     except InputError as error:

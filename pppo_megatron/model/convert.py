@@ -24,7 +24,7 @@ ABOUT_WEIGHTS = (INDEX, "pytorch_model.bin.index.json", "metadata.json", checkpo
 def convert(source: str, target: str, to_megatron: bool | None = None) -> None:
     """Into the other kind. `to_megatron`, if given, is the direction that the caller expects."""
     destination, world = Path(target).expanduser().resolve(), World(torch.device("cpu"))
-    _refuse_if_taken(destination)
+    refuse_if_taken(destination)
     folder = model_folder(source)
     if steps := checkpoints.saved_steps(folder / "checkpoints") or checkpoints.saved_steps(folder):
         raise InputError(f"{folder} holds several checkpoints; name one, such as {steps[max(steps)]}")
@@ -43,15 +43,13 @@ def convert(source: str, target: str, to_megatron: bool | None = None) -> None:
         else:
             write_checkpoint(draft, config, open_weights(folder, config))
             checkpoints.seal(draft, None, world)
-        _refuse_if_taken(destination)  # again, as minutes may have passed
+        refuse_if_taken(destination)  # again, as minutes may have passed
     lock.unlink(missing_ok=True)
     log.info("wrote %s to %s", KINDS[not from_megatron], destination)
 
 
-def _refuse_if_taken(target: Path) -> None:
+def refuse_if_taken(target: Path) -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists and is not an empty folder; choose another target")
-    if (
-        target == Path.cwd()
-    ):  # the finished draft takes its place, which would leave the shell in a deleted folder
+    if target == Path.cwd():  # the draft takes its place, which would leave the shell in a deleted folder
         raise InputError("the target cannot be the current folder; name a folder inside it")

@@ -52,9 +52,8 @@ def learn(
     if not batches:
         log.warning("no update: no question had both a prefix to train and rewards that differ")
         return {"loss": 0.0, "grad_norm": 0.0, "trained_tokens": 0, "updates": 0}
-    batches[1:] = [
-        _with_log_probs("old", trainer.passes, rows) for rows in batches[1:]
-    ]  # the first meets π_old
+    # The first update meets π_old itself.
+    batches[1:] = [_with_log_probs("old", trainer.passes, rows) for rows in batches[1:]]
     if reference:
         batches = [_with_log_probs("reference", reference, rows) for rows in batches]
     results = [trainer.update(rows, partial(clipped_objective, settings)) for rows in batches]
