@@ -132,6 +132,7 @@ class SglangEngine:
     def wake(self) -> None:
         self._wait_for_trainer_memory()
         self.background.run(self._wake())
+        self.world.barrier()  # after the last step, a node would otherwise end its servers while they wake
 
     def close(self) -> None:
         if not self.closed:
