@@ -1,3 +1,4 @@
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -115,3 +116,9 @@ def test_settings_are_checked_without_importing_torch():
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     ).stdout.split()
     assert "pppo_megatron.config" in modules and "torch" not in modules
+
+
+def test_the_settings_page_is_current():
+    root = Path(__file__).parents[1]
+    page = runpy.run_path(str(root / "tools/settings_page.py"))["page"]()
+    assert (root / "docs/settings.md").read_text(encoding="utf-8") == page

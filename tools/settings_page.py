@@ -1,0 +1,43 @@
+"""Prints docs/settings.md from the settings' own declarations: `python tools/settings_page.py > docs/settings.md`."""
+
+import json
+from itertools import groupby
+
+from pppo_megatron.config import Config, fields
+
+INTRODUCTION = """\
+# Settings
+
+A recipe is a YAML file that sets `model.path`, `data.train` and `output_dir`, and anything else that should differ from
+the defaults. `configs/` holds the shipped ones, which are called by name. Overrides follow the recipe:
+
+```sh
+pppo train qwen3-4b optimizer.lr=2e-6 "optimizer.betas=[0.9, 0.95]" validation.top_k=null
+```
+
+Relative paths start at the current folder. An unknown key or a value out of range is refused with exit status 2.
+[Checkpoints](checkpoints.md#resuming) lists what may change when a run is resumed, and [evaluation](evaluation.md) the
+settings of `pppo eval` and `pppo probe`. `tools/settings_page.py` writes this page.
+"""
+
+
+def page() -> str:
+    def section(entry: tuple) -> str:
+        return entry[0].partition(".")[0] if "." in entry[0] else ""
+
+    lines = [INTRODUCTION]
+    for name, entries in groupby(sorted(fields(Config), key=section), section):
+        lines += [
+            f"## {f'`{name}`' if name else 'The run'}\n",
+            "| key | default | meaning |",
+            "| --- | --- | --- |",
+        ]
+        for key, field in entries:
+            default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
+            lines.append(f"| `{key}` | {default} | {' '.join(field.description.split())} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(page(), end="")
