@@ -84,7 +84,7 @@ def joined_world() -> Iterator[World]:
     else:
         patience = timedelta(hours=1)  # NCCL's own ten minutes could run out during a large save
         dist.init_process_group(backend, env.get("PPPO_RENDEZVOUS"), patience, world_size=size, rank=rank)
-    control = dist.new_group(backend="gloo", timeout=timedelta(days=2))
+    control: Any = dist.new_group(backend="gloo", timeout=timedelta(days=2))
     try:
         yield World(device, rank, size, int(env.get("LOCAL_RANK", 0)), local_size, control)
     except BaseException:

@@ -48,14 +48,20 @@ class Manifest(_Version):
 def replacing(folder: Path, world: World) -> Iterator[Path]:
     """All ranks fill a draft, which takes the folder's name only once it is complete."""
     draft = folder.with_name(f".{folder.name}.draft")
-    world.lead(lambda: (shutil.rmtree(draft, ignore_errors=True), draft.mkdir(parents=True)))
+    if world.leads:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+    world.barrier()
     try:
         yield draft
     except BaseException:
         shutil.rmtree(draft, ignore_errors=True)  # it may be what filled the disk
         raise
     world.barrier()
-    world.lead(lambda: (remove(folder), draft.rename(folder)))
+    if world.leads:
+        remove(folder)
+        draft.rename(folder)
+    world.barrier()
 
 
 def remove(folder: Path) -> None:

@@ -12,30 +12,30 @@ from pppo_megatron.section import Section
 class SglangSettings(Section):
     placement: Literal["colocated", "disaggregated"] = "colocated"
     """Colocated servers take turns with the trainer on its GPUs. Disaggregated ones have their own."""
-    servers: int | None = Field(None, ge=1)
+    servers: int | None = Field(default=None, ge=1)
     """Servers on each node that runs any. By default, as many as its GPUs hold; one without a GPU."""
-    tensor_parallel: int = Field(1, ge=1)
+    tensor_parallel: int = Field(default=1, ge=1)
     """GPUs for each server."""
-    nodes: int = Field(0, ge=0)
+    nodes: int = Field(default=0, ge=0)
     """Disaggregated: how many other nodes run `python -m pppo_megatron.rollout.sglang.node`.
     With 0, the servers take the GPUs that the trainer leaves free on its own nodes."""
     urls: tuple[Annotated[str, Field(pattern=r"^https?://[^/@\s]+$")], ...] = ()
     """Disaggregated: attach to these running servers (`http://host:port`) and start none."""
     sync: Literal["auto", "shared", "broadcast", "disk"] = "auto"
     """How weights travel. `auto` is `shared` when colocated and `broadcast` when disaggregated."""
-    bucket_megabytes: float = Field(512, gt=0)
+    bucket_megabytes: float = Field(default=512, gt=0)
     """Weights travel in buckets of about this size."""
-    requests_per_server: int = Field(512, ge=1)
+    requests_per_server: int = Field(default=512, ge=1)
     """How many requests a server holds at once. The rest wait for whichever server has room first."""
     python: Path | None = None
     """The Python that has SGLang. By default this one or, on a CPU, the checkout's `.venv-sglang`."""
     flags: tuple[str, ...] = ()
     """More arguments for every server, such as `["--mem-fraction-static", "0.8"]`."""
-    start_seconds: float = Field(1200, gt=0)
+    start_seconds: float = Field(default=1200, gt=0)
     """How long a server may take to start, or to read or hash the whole model."""
-    hang_seconds: float = Field(300, gt=0)
+    hang_seconds: float = Field(default=300, gt=0)
     """A server that has work and shows no life for this long is replaced."""
-    retries: int = Field(3, ge=0)
+    retries: int = Field(default=3, ge=0)
     """How many times a request may be sent again before the run stops."""
 
     @property
