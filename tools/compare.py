@@ -2,6 +2,7 @@
 """The paper's comparisons: train each arm of a study over several seeds, then report. Run it again to resume."""
 
 import argparse
+import gc
 import sys
 from pathlib import Path
 
@@ -31,7 +32,7 @@ STUDIES: dict[str, dict[str, list[str]]] = {
         "long-kl": ["algorithm.kl=0.04"],
     },
 }
-# The quickstart, cut down so that all the studies fit in minutes on one core.
+# The quickstart, cut down to a sixteenth of its samples a step.
 TOY = ["steps=20", "rollout.questions_per_step=4", "optimizer.lr=3e-4", "logging.tensorboard=false"]
 TOY += ["validation.size=128", "validation.samples=3", "validation.every=5"]
 TOY_PPPO, TOY_BASELINE = ["algorithm.outputs=4", "algorithm.continuations=4"], ["algorithm.outputs=16"]
@@ -43,6 +44,7 @@ TOY_PROBE += ["model.dtype=float32", "data.instruction=", "probe.words=[]"]
 def pppo(*words: object) -> None:
     if status := main([str(word) for word in words]):
         sys.exit(status)
+    gc.collect()  # a finished run's model and process groups are held in cycles
 
 
 def toy_settings(study: str, arm: str) -> list[str]:

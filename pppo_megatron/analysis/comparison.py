@@ -64,8 +64,8 @@ def cost_table(arms: list[Arm]) -> Table:
     rows = []
     for arm in arms:
         row = {"Model": arm.model, "Method": arm.method}
-        for title, key in (("Decoded, M", "decoded_tokens"), ("Trained, M", "trained_tokens")):
-            row[title] = f"{fmean(run.total(key) for run in arm.runs) / 1e6:,.3f}"
+        for title, key in (("Decoded tokens", "decoded_tokens"), ("Trained tokens", "trained_tokens")):
+            row[title] = f"{fmean(run.total(key) for run in arm.runs):,.0f}"
         if all(curves := [run.curve(ACCURACY, "decoded_tokens") for run in arm.runs]):
             row["Validation at equal tokens"] = percent(
                 fmean(np.interp(budget, *np.array(c).T) for c in curves)
@@ -79,7 +79,7 @@ def cost_table(arms: list[Arm]) -> Table:
     note = (
         f"Means over seeds. Equal tokens: interpolated at {budget:,.0f} decoded, the least of any run. "
         "Finish: how often continuations from the prefixes of right outputs are right, by tenths of the run. "
-        "Where the last is well below the best, the untrained rest of the solution is eroding."
+        "Where the last is below the best by more than the chart's noise, the untrained rest is eroding."
     )
     return Table("Cost and erosion", note, rows)
 
