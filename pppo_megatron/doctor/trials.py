@@ -154,7 +154,8 @@ def _trainer(
 
 def _sample(engine: Engine) -> list[Sample]:
     """Outputs, and continuations of each one's first half."""
-    sampling, samples, expected = Sampling(TEMPERATURE), [], 2 + 2 * 2
+    sampling, expected = Sampling(TEMPERATURE), 2 + 2 * 2
+    samples: list[Sample] = []
     engine.submit(Request(rows()[0].prompt, 2, 16, 0, sampling, log_probs=True, keep=True))
     while len(samples) < expected:
         for sample in engine.poll():

@@ -30,9 +30,9 @@ def model_config(config: Config) -> Any:
         if path in QWEN3:
             return _qwen3(*QWEN3[path])
         if config.toy_task and Path(path) == Path(config.toy_task, "model"):
-            from pppo_megatron.toy.make import _new_model
+            from pppo_megatron.toy.make import toy_config
 
-            return _new_model().config
+            return toy_config()
     from pppo_megatron.model.source import model_folder, read_config  # importing transformers takes seconds
 
     return read_config(model_folder(path, weights=False))

@@ -19,28 +19,29 @@ from pppo_megatron.toy import task
 
 log = logging.getLogger(__name__)
 
-PROBLEMS, BATCH, END, UNKNOWN = 5000, 64, "<end>", "<unknown>"
+SEED, PROBLEMS, WARM_STEPS, BATCH = 0, 5000, 2000, 64
+END, UNKNOWN = "<end>", "<unknown>"
 VOCABULARY = {word: number for number, word in enumerate([*task.WORDS, END, UNKNOWN])}
 
 
-def make_toy_task(folder: Path, seed: int = 0, warm_steps: int = 2000) -> None:
+def make_toy_task(folder: Path) -> None:
     """The model comes last and appears at once, so that it marks the folder as complete."""
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         if (folder / "model").exists():
             return
         log.info("making the toy task and its model in %s", folder)
-        rng = random.Random(seed)
+        rng = random.Random(SEED)
         problems = dict.fromkeys(task.draw_digits(rng) for _ in range(PROBLEMS))
         rows = (
             {"question": task.question(digits), "answer": str(task.answer(digits))} for digits in problems
         )
         (folder / "problems.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        torch.manual_seed(seed)
-        model = _new_model()
+        torch.manual_seed(SEED)
+        model = AutoModelForCausalLM.from_config(toy_config())
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # at this size, threads mostly wait for each other
-        _warm_start(model, set(problems), rng, warm_steps)
+        _warm_start(model, set(problems), rng, WARM_STEPS)
         torch.set_num_threads(threads)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             draft = Path(scratch) / "model"
@@ -57,8 +58,8 @@ def toy_tokenizer() -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=words, eos_token=END, unk_token=UNKNOWN)
 
 
-def _new_model() -> Any:
-    config = AutoConfig.for_model(
+def toy_config() -> Any:
+    return AutoConfig.for_model(
         "qwen3",
         vocab_size=len(VOCABULARY),
         hidden_size=64,
@@ -71,7 +72,6 @@ def _new_model() -> Any:
         tie_word_embeddings=True,
         eos_token_id=VOCABULARY[END],
     )
-    return AutoModelForCausalLM.from_config(config)
 
 
 def _warm_start(model: Any, unseen: set[task.Digits], rng: random.Random, steps: int) -> None:
