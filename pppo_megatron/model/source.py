@@ -1,9 +1,10 @@
 """A model's folder: what is known about the model before any weight is read."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -16,6 +17,7 @@ from transformers import (
 )
 
 from pppo_megatron.errors import InputError
+from pppo_megatron.model.decoding import decoder
 
 ARCHITECTURES = ("qwen3", "qwen3_moe", "llama")
 DESCRIPTION = ["*.json", "*.jinja", "*.txt", "*.model"]
@@ -36,9 +38,9 @@ class ModelSource:
             {i for ids in named if ids is not None for i in (ids if isinstance(ids, list) else [ids])}
         )
 
-    def decode(self, ids: list[int]) -> str:
-        """An id with no text, of which Qwen3 has 267, is left out."""
-        return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+    @cached_property
+    def decode(self) -> Callable[[list[int]], str]:
+        return decoder(self.tokenizer.backend_tokenizer, self.config.vocab_size)
 
     def describe(self, folder: Path, dtype: str) -> None:
         """Write all that a model folder holds besides its weights."""

@@ -1,0 +1,18 @@
+"""Token ids to text, for grading. A step decodes some 20 million tokens on the rank that drives the fleet."""
+
+from collections.abc import Callable
+from functools import partial
+
+from tokenizers import Tokenizer, decoders
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+
+def decoder(tokenizer: Tokenizer, vocab_size: int) -> Callable[[list[int]], str]:
+    """An id with no text, of which Qwen3 has 267, is left out."""
+    if not isinstance(tokenizer.decoder, decoders.ByteLevel):
+        return partial(tokenizer.decode, skip_special_tokens=False)
+    # A byte-level token always stands for the same bytes, so a table does the work many times faster.
+    byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+    tokens = (tokenizer.id_to_token(i) or "" for i in range(vocab_size))
+    table = [bytes(map(byte_of.__getitem__, t)) if set(t) <= byte_of.keys() else t.encode() for t in tokens]
+    return lambda ids: b"".join([table[i] for i in ids]).decode(errors="replace")
