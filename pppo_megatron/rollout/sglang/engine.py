@@ -1,6 +1,7 @@
 """The engine protocol on a fleet of SGLang servers, which the leading rank drives."""
 
 import asyncio
+import gc
 import json
 import os
 import resource
@@ -228,6 +229,7 @@ class SglangEngine:
 
 
 def prepare_process(settings: SglangSettings, host: str, cuda: bool) -> None:
+    gc.freeze()  # each reply's log-probs are thousands of lists, which set off scans of all that is imported
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each request in flight holds a socket
     if settings.route == "broadcast":

@@ -185,7 +185,7 @@ class Broadcast(Route):
         layout: dict[str, Any] = {
             "names": list(bucket),
             "dtypes": [str(tensor.dtype).removeprefix("torch.") for tensor in bucket.values()],
-            "shapes": [tensor.shape for tensor in bucket.values()],
+            "shapes": [list(tensor.shape) for tensor in bucket.values()],
         }
 
         async def receive(server: Server) -> None:

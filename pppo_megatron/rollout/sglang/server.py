@@ -1,12 +1,12 @@
 """The leader's view of one SGLang server."""
 
 import asyncio
-import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
+from pydantic_core import from_json, to_json  # several times faster than `json` on long lists of ids
 
 from pppo_megatron.errors import RunError
 
@@ -48,11 +48,12 @@ class Server:
 
     async def call(self, session: aiohttp.ClientSession, path: str, body: Any, seconds: float | None) -> Any:
         key = self.user_key if path in USER_PATHS else self.admin_key
-        method, headers = "GET" if body is None else "POST", {"Authorization": f"Bearer {key}"}
+        headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+        method, data = ("GET", None) if body is None else ("POST", to_json(body))
         try:
             async with (
                 asyncio.timeout(seconds),
-                session.request(method, f"{self.url}/{path}", json=body, headers=headers) as response,
+                session.request(method, f"{self.url}/{path}", data=data, headers=headers) as response,
             ):
                 content = await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
@@ -60,4 +61,4 @@ class Server:
         if response.status != 200:
             problem = f"answered /{path} with {response.status}: {content[:500].decode(errors='replace')}"
             raise ServerFault(problem) if response.status >= 500 else RunError(f"{self} {problem}")
-        return json.loads(content) if response.content_type == "application/json" else None
+        return from_json(content) if response.content_type == "application/json" else None
