@@ -22,13 +22,13 @@ from pppo_megatron.model.backends import uses_transformer_engine
 from pppo_megatron.model.build import build_model, start_parallel
 from pppo_megatron.model.hf_files import write_weights
 from pppo_megatron.model.loading import load_model
+from pppo_megatron.model.offload import Offload
 from pppo_megatron.model.source import open_model
 from pppo_megatron.rollout.engines import start_engine
 from pppo_megatron.rollout.sampler import Sampler
 from pppo_megatron.training import checkpoints
 from pppo_megatron.training.folder import RunFolder
 from pppo_megatron.training.monitor import Monitor, Stopwatch, check_logging
-from pppo_megatron.training.offload import Offload
 from pppo_megatron.training.passes import Passes
 from pppo_megatron.training.trainer import Trainer
 from pppo_megatron.world import World

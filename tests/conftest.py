@@ -1,6 +1,7 @@
 import hashlib
 import os
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import settings
@@ -8,6 +9,25 @@ from hypothesis import settings
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and many tests start several processes
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """Without a GPU our kernels run in Triton's interpreter. Megatron's are left as a user would have them."""
+    import torch
+
+    if not torch.cuda.is_available():
+        with patch.dict(os.environ, TRITON_INTERPRET="1"):
+            import triton.experimental.gluon  # noqa: F401 (the interpreter would import it later, and fail)
+
+            import pppo_megatron.kernels.logit_rows
+            import pppo_megatron.kernels.shared_attention  # noqa: F401
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
 
 
 @pytest.fixture(scope="session")

@@ -23,14 +23,14 @@ def verdicts(capsys):
 )
 def test_a_sound_machine_passes(arguments, capsys):
     assert cli.main(["doctor", *arguments]) == 0
-    not_run = dict.fromkeys(["Transformer", "memory"], "not run here, because")
+    not_run = dict.fromkeys(["Transformer", "shared", "memory"], "not run here, because")
     assert verdicts(capsys) == dict.fromkeys(["trainer", "parallel", "embedded"], "pass") | not_run
 
 
 def test_a_wrong_gradient_stale_weights_and_a_crash_each_fail(monkeypatch, capsys):
-    accumulate, load = fused_head._accumulate, EmbeddedEngine.load_weights
+    accumulate, load = fused_head.accumulate, EmbeddedEngine.load_weights
     monkeypatch.setattr(
-        fused_head, "_accumulate", lambda total, left, right: accumulate(total, left, 1.1 * right)
+        fused_head, "accumulate", lambda total, left, right: accumulate(total, left, 1.1 * right)
     )
     monkeypatch.setattr(
         EmbeddedEngine, "load_weights", lambda self, tensors, version: version or load(self, tensors, 0)

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
+from host_waits import HostWaits
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import saved_names
@@ -12,6 +13,8 @@ from tiny import END, VOCAB, log_probs, tiny_model
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from pppo_megatron.errors import InputError, RunError
+from pppo_megatron.kernels.shared_attention import plan_reads
+from pppo_megatron.rollout.embedded import graphs
 from pppo_megatron.rollout.embedded.draw import draw
 from pppo_megatron.rollout.embedded.engine import EmbeddedEngine
 from pppo_megatron.rollout.engine import Request, Sampling
@@ -21,10 +24,16 @@ from pppo_megatron.world import World, local_device
 PAGE_GIB = 3 * 2 * 2 * 16 * 16 * 4 / 2**30  # of the tiny model, at a context of 64
 
 
-def make_engine(model, end_ids=(END,), **changes):
+def make_engine(model, end_ids=(END,), triton=False, context=64, **changes):
     engine = EmbeddedEngine(
-        EmbeddedSettings(**changes), model.config, torch.float32, list(end_ids), 64, World(local_device())
+        EmbeddedSettings(**changes),
+        model.config,
+        torch.float32,
+        list(end_ids),
+        context,
+        World(local_device()),
     )
+    engine.uses_triton |= triton
     load(engine, model)
     return engine
 
@@ -100,6 +109,47 @@ def test_any_budget_gives_the_same_samples_and_prefills_each_prompt_once(lengths
     assert tight.take_metrics()["prefilled_tokens"] == sum(lengths)
 
 
+@pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe"])
+def test_the_triton_steps_sample_from_the_model_and_share_their_reads(monkeypatch, kind):
+    """Rows end, and so pages move, while prefixes longer than a block are read."""
+    model, saved = tiny_model(kind, num_hidden_layers=1), []
+
+    def watched(*arguments):
+        saved.append(plan_reads(*arguments))
+        return saved[-1]
+
+    monkeypatch.setattr(graphs, "plan_reads", watched)
+    engine = make_engine(model, range(1, 20), triton=True, context=128, max_rows=10)
+    assert_log_probs_match(model, run_tree(engine, prompts_of([70, 1])).values())
+    assert min(reads.tokens() / reads.lengths.sum() for reads in saved) < 0.6
+    assert engine.pool.free == engine.pool.size
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.6, 0.95, 20)])
+@pytest.mark.parametrize("kind", ["qwen3", "llama"])
+def test_a_recorded_step_needs_nothing_from_the_host(monkeypatch, kind, sampling):
+    engine, waits = make_engine(tiny_model(kind, num_hidden_layers=1), (), triton=True), HostWaits()
+    monkeypatch.setattr(graphs.GraphSteps, "_record", lambda _, work: waits.around(work))
+    run(engine, Request([3, 4, 5], 2, 2, 0, sampling))
+    assert waits.operations > 50 and not waits.found
+
+
+@pytest.mark.gpu
+def test_sleep_frees_the_pool_and_its_graphs():
+    engine = make_engine(tiny_model())
+    run(engine, Request([3, 4, 5], 9, 8, 0))
+    awake, pool = torch.cuda.memory_allocated(), engine.pool.kv.nbytes
+    engine.sleep()
+    assert awake - torch.cuda.memory_allocated() >= pool
+
+
+@given(st.integers(1, 4096))
+def test_graphs_are_few_and_little_padded(rows):
+    assert rows <= graphs.graph_size(rows) < 1.25 * rows
+    assert graphs.graph_size(graphs.graph_size(rows)) == graphs.graph_size(rows)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a replayed graph calls no Python")
 def test_a_prefix_is_stored_once_and_finished_rows_are_replaced(monkeypatch):
     engine, batches = make_engine(tiny_model(), range(1, 9), max_rows=8), []
     logits = engine.decoder.logits

@@ -6,6 +6,7 @@ import shutil
 from dataclasses import replace
 from itertools import combinations
 from statistics import fmean
+from types import SimpleNamespace
 
 import datasets
 import pytest
@@ -245,7 +246,8 @@ def test_a_transferred_prefix_opens_its_thinking_once_or_not_at_all():
         )
         tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
         tokenizer.add_tokens(list(added))
-        return ModelSource(None, None, PreTrainedTokenizerFast(tokenizer_object=tokenizer), None)
+        config = SimpleNamespace(vocab_size=tokenizer.get_vocab_size())
+        return ModelSource(None, config, PreTrainedTokenizerFast(tokenizer_object=tokenizer), None)
 
     thinker, plain, closed = model("<think>"), model(), Prompt(None, [])
     opened = replace(closed, opens_thinking=True)

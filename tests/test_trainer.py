@@ -4,19 +4,24 @@ import copy
 import os
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
+from host_waits import HostWaits
 from reference import assert_close, paper_loss, random_groups, saved_names
 from tiny import VOCAB, log_probs, tiny_model
 
 from pppo_megatron.algorithm.objective import clipped_objective
 from pppo_megatron.algorithm.rows import Row, prefix_rows
 from pppo_megatron.algorithm.settings import AlgorithmSettings
+from pppo_megatron.kernels.fused_head import triton_rows
 from pppo_megatron.model.build import build_model, start_parallel
+from pppo_megatron.model.packing import row_length
 from pppo_megatron.model.settings import ModelSettings, ParallelSettings
 from pppo_megatron.model.shards import import_weights
 from pppo_megatron.ranks import run_ranks
+from pppo_megatron.training import passes
 from pppo_megatron.training.settings import OptimizerSettings
 from pppo_megatron.training.step import learn
 from pppo_megatron.training.trainer import Trainer
@@ -158,6 +163,31 @@ def test_every_layout_gives_the_same_gradient(layout, kind, tied):
 )
 def test_a_rank_may_have_nothing_to_train(layout, kind):
     on_ranks(layout, check_gradients, {"kind": kind}, {}, True)
+
+
+def check_waits(world, layout):
+    hf, found = tiny_model(), []
+    trainer = make_trainer(world, hf, optimizer=OptimizerSettings())
+    rows = prefix_rows(random_groups(hf, 4, ETA, TEMPERATURE))
+    for some in (rows[:1], rows):
+        waits = HostWaits(uploads=False)
+        waits.around(trainer.update)(some, OBJECTIVE)
+        found.append(waits.found)
+    assert sum(map(row_length, rows)) > 2 * trainer.passes.settings.micro_batch_tokens
+    assert found[0] == found[1] != []
+
+
+def test_an_update_waits_for_the_device_only_after_its_last_micro_batch():
+    on_ranks({}, check_waits)
+
+
+def check_triton_rows(world, layout):
+    with patch.object(passes, "row_kernel", lambda _: triton_rows):
+        check_gradients(world, layout, {}, {})
+
+
+def test_the_triton_head_gives_the_same_gradient():
+    on_ranks({}, check_triton_rows)
 
 
 def check_several_updates(world, layout):

@@ -6,3 +6,4 @@ uv=${UV:-uv}
 [ -x .venv-sglang/bin/python ] || "$uv" venv --quiet --clear --python 3.12 .venv-sglang
 # Each server is three Python processes, which all start far sooner from bytecode.
 "$uv" pip install --quiet --python .venv-sglang --compile-bytecode --no-deps -r requirements/sglang-cpu.txt
+"$uv" pip install --quiet --python .venv-sglang --no-deps -e . # for its attention plug-in

@@ -18,7 +18,7 @@ from torch import Tensor
 from transformers.utils.logging import disable_progress_bar
 
 from pppo_megatron.config import Config
-from pppo_megatron.doctor import trials
+from pppo_megatron.doctor import attention, trials
 from pppo_megatron.errors import InputError, RunError
 from pppo_megatron.model import backends
 from pppo_megatron.model.settings import ModelSettings, ParallelSettings
@@ -59,6 +59,7 @@ def examine(config: Config) -> None:
             "Transformer Engine against transformers": tests.transformer_engine,
             "parallel against single": tests.parallel,
             f"{config.rollout.engine} engine against trainer": tests.engine,
+            "shared reads against SGLang's attention": tests.shared_reads,
             "memory released when colocated": tests.memory,
         }.items():
             try:
@@ -88,7 +89,7 @@ def _set_up(config: Config) -> dict[str, str]:
         if gpus
         else "CPU, gloo",
         "layers": layers,
-        "cross-entropy": "Transformer Engine" if backends.uses_its_cross_entropy(model) else "torch",
+        "cross-entropy": backends.row_kernel(model).__name__.removesuffix("_rows"),
         "Adam": Adam.__module__.partition(".")[0],
         "gradient fusion": "apex" if backends.uses_apex_fusion(model) else "none",
         "engine": f"{config.rollout.engine}, {model.dtype}",
@@ -126,6 +127,18 @@ class SelfTests:
         (before, after), limit = self._engine["gaps"], _limit(self.config.model)
         detail = f"log-probs {before:.1e}, and {after:.1e} after an update (limit {limit:g})"
         return before <= limit and after <= limit, detail
+
+    def shared_reads(self) -> tuple[bool, str]:
+        rollout = self.config.rollout
+        if rollout.engine != "sglang" or not rollout.sglang.shared_reads:
+            raise NotRun("rollout.sglang.shared_reads is off")
+        folder, limit = self.folder.with_name("attention"), _limit(self.config.model)
+        run_ranks(lambda: 1, attention.attention_trial, folder, self.config)
+        (stock_gap, stock_seconds), (gap, seconds) = json.loads((folder / "result.json").read_text())
+        speed = f"{stock_seconds / seconds:.2f} times its speed"
+        if not torch.cuda.is_available():
+            speed += ", in Triton's interpreter"
+        return gap <= limit, f"log-probs {gap:.1e}, and its own {stock_gap:.1e} (limit {limit:g}); {speed}"
 
     def memory(self) -> tuple[bool, str]:
         if not torch.cuda.is_available():

@@ -32,7 +32,7 @@ GAIN = 1e4
 REVEALING = OptimizerSettings(lr=GAIN * 1e10, eps=1e10, betas=(0, 0), weight_decay=0, max_grad_norm=1e9)
 
 
-def write_model(folder: Path, like: Any) -> None:
+def write_model(folder: Path, like: Any, **changes: int) -> None:
     """Of the same architecture. Each token goes to every expert, so that rounding cannot change its route."""
     shape: dict[str, Any] = {
         "hidden_size": 256,
@@ -51,7 +51,7 @@ def write_model(folder: Path, like: Any) -> None:
         }
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(like.model_type, initializer_range=0.05, **shape)
+        AutoConfig.for_model(like.model_type, initializer_range=0.05, **shape | changes)
     )
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms of all ones would hide a mix-up between them

@@ -8,18 +8,23 @@ this rank's slice of the vocabulary, and `group` holds the ranks with the other 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-RowKernel = Callable[[Tensor, Tensor, Any], tuple[Tensor, Callable[[Tensor], Tensor]]]
-"""From logits (which it may overwrite), targets and the group to the targets' log-probs, and to a function
-from the gradient of those log-probs to the gradient of the logits."""
+from pppo_megatron.kernels.logit_rows import into_gradient, log_sum_exp
+
+Rows = tuple[Tensor, Callable[[Tensor], Tensor]]
+"""The targets' log-probs, and a function from their gradient to that of the logits after the temperature."""
+RowKernel = Callable[[Tensor, float, Tensor, Any], Rows]
+"""Takes logits, which it may overwrite, the temperature, the targets and the group."""
 
 
-def torch_rows(logits: Tensor, targets: Tensor, group: Any) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+def torch_rows(logits: Tensor, temperature: float, targets: Tensor, group: Any) -> Rows:
+    logits = _tempered(logits, temperature)
     columns, mine = _local_columns(logits, targets, group)
     picked = logits.gather(1, columns)[:, 0] * mine
     peak = logits.amax(1)
@@ -34,12 +39,20 @@ def torch_rows(logits: Tensor, targets: Tensor, group: Any) -> tuple[Tensor, Cal
     return picked.sum(0) - log_sum, backward
 
 
-def transformer_engine_rows(
-    logits: Tensor, targets: Tensor, group: Any
-) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+def triton_rows(logits: Tensor, temperature: float, targets: Tensor, group: Any) -> Rows:
+    columns, mine = _local_columns(logits, targets, group)
+    picked = logits.gather(1, columns)[:, 0].float() * mine / temperature
+    log_sums, picked = _from_all_ranks(group, log_sum_exp(logits, 1 / temperature), picked)
+    log_sum, hits = log_sums.logsumexp(0), torch.where(mine, columns[:, 0], -1)
+    return picked.sum(0) - log_sum, partial(into_gradient, logits, 1 / temperature, log_sum, hits)
+
+
+def transformer_engine_rows(logits: Tensor, temperature: float, targets: Tensor, group: Any) -> Rows:
     """Its kernel knows only cross-entropy. The objective enters its backward pass as each token's gradient."""
     from transformer_engine.pytorch.cross_entropy import parallel_cross_entropy
 
+    if temperature != 1:  # otherwise it reads bfloat16 as it is, and computes in float32
+        logits = _tempered(logits, temperature)
     leaf = logits[None].detach().requires_grad_()
     with torch.enable_grad():
         losses = parallel_cross_entropy(leaf, targets[None], dist_process_group=group, overwrite_input=True)
@@ -59,12 +72,13 @@ class FusedHead:
         """Add the gradient of Σ loss(log-probs, chunk) to `weight.main_grad`; return this rank's for `hidden`."""
         hidden_gradient = torch.empty_like(hidden)
         for chunk, logits in self._logits(hidden, weight):
-            log_probs, backward = self.kernel(logits, targets[chunk], self.group)
+            log_probs, backward = self.kernel(logits, self.temperature, targets[chunk], self.group)
             with torch.enable_grad():
                 (gradient,) = torch.autograd.grad(loss(log_probs.requires_grad_(), chunk), log_probs)
             logits_gradient = backward(gradient / self.temperature).to(hidden.dtype)
             torch.mm(logits_gradient, weight, out=hidden_gradient[chunk])
-            _accumulate(weight.main_grad, logits_gradient.T, hidden[chunk])  # type: ignore[attr-defined]
+            accumulate(weight.main_grad, logits_gradient.T, hidden[chunk])  # type: ignore[attr-defined]
+            del logits, backward, logits_gradient  # before the next chunk's exist
         return hidden_gradient
 
     def score(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -72,6 +86,7 @@ class FusedHead:
         scores = hidden.new_empty((len(hidden), 3), dtype=torch.float32)
         vocabulary = len(weight) * self.group.size()
         for chunk, logits in self._logits(hidden, weight):
+            logits = _tempered(logits, self.temperature)
             columns, mine = _local_columns(logits, targets[chunk], self.group)
             expected = torch.linalg.vecdot(logits.softmax(1), logits)
             local = logits.logsumexp(1), logits.gather(1, columns)[:, 0] * mine, expected, logits.sum(1)
@@ -85,8 +100,11 @@ class FusedHead:
     def _logits(self, hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
         for start in range(0, len(hidden), self.chunk):
             chunk = slice(start, start + self.chunk)
-            logits = (hidden[chunk] @ weight.T).float()
-            yield chunk, logits if self.temperature == 1 else logits.div_(self.temperature)
+            yield chunk, hidden[chunk] @ weight.T
+
+
+def _tempered(logits: Tensor, temperature: float) -> Tensor:
+    return logits.float() if temperature == 1 else logits.float().div_(temperature)
 
 
 def _local_columns(logits: Tensor, targets: Tensor, group: Any) -> tuple[Tensor, Tensor]:
@@ -104,7 +122,7 @@ def _from_all_ranks(group: Any, *values: Tensor) -> tuple[Tensor, ...]:
     return torch.stack(gathered).unbind(1)
 
 
-def _accumulate(total: Tensor, left: Tensor, right: Tensor) -> None:
+def accumulate(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += left @ right, in fp32 whatever the inputs' type."""
     if left.is_cuda and left.dtype != total.dtype:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)

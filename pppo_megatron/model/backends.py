@@ -1,10 +1,12 @@
 """Which of NVIDIA's optional libraries a model runs on."""
 
+import torch
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.tensor_parallel import layers
 from megatron.core.utils import is_te_min_version
 
 from pppo_megatron.errors import InputError
+from pppo_megatron.kernels.fused_head import RowKernel, torch_rows, transformer_engine_rows, triton_rows
 from pppo_megatron.model.settings import ModelSettings
 
 
@@ -26,8 +28,14 @@ def uses_transformer_engine(settings: ModelSettings) -> bool:
 
 
 def uses_its_cross_entropy(settings: ModelSettings) -> bool:
-    """From the release whose kernel is tested here. Older ones get the torch kernel."""
+    """From the release whose kernel is tested here. Older ones get ours."""
     return uses_transformer_engine(settings) and is_te_min_version("2.22.0.dev0")
+
+
+def row_kernel(settings: ModelSettings) -> RowKernel:
+    if uses_its_cross_entropy(settings):
+        return transformer_engine_rows
+    return triton_rows if torch.cuda.is_available() else torch_rows
 
 
 def uses_apex_fusion(settings: ModelSettings) -> bool:

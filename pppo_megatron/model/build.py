@@ -89,6 +89,7 @@ def transformer_config(hf: Any, model: ModelSettings, parallel: ParallelSettings
         qk_layernorm=hf.model_type != "llama",
         gated_linear_unit=True,
         activation_func=F.silu,
+        bias_activation_fusion=uses_transformer_engine(model) or torch.cuda.is_available(),
         add_bias_linear=False,
         hidden_dropout=0.0,
         attention_dropout=0.0,
@@ -114,7 +115,6 @@ def _transformer_engine_options(model: ModelSettings, hf: Any) -> dict[str, Any]
     return {
         "transformer_impl": "transformer_engine",
         "apply_rope_fusion": True,
-        "bias_activation_fusion": True,
         "moe_grouped_gemm": bool(expert_count(hf)),
         "moe_permute_fusion": bool(expert_count(hf)),
         # Only the layers' own weights are affected. The head adds to `main_grad` itself and never calls the output

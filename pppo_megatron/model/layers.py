@@ -17,17 +17,29 @@ class PackedAttention(nn.Module):
     def __init__(self, **_: Any) -> None:
         super().__init__()
 
-    @sdpa_kernel(KERNELS)
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Any, **__: Any
     ) -> Tensor:
-        attended = []
-        for sequence in zip(*(t.split(packed_seq_params.lengths) for t in (query, key, value)), strict=True):
-            q, k, v = (t.transpose(0, 1)[None] for t in sequence)
-            attended.append(
-                F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
-            )
-        return torch.cat(attended)
+        attend = whole_pack if query.is_cuda and query.dtype == torch.bfloat16 else each_sequence
+        return attend(query, key, value, packed_seq_params)
+
+
+def whole_pack(query: Tensor, key: Tensor, value: Tensor, boundaries: Any) -> Tensor:
+    """One FlashAttention call. torch's `varlen_attn` wraps it, but with other arguments in each release."""
+    starts, longest = boundaries.cu_seqlens_q, boundaries.max_seqlen_q
+    flash = torch.ops.aten._flash_attention_forward
+    return flash(query, key, value, starts, starts, longest, longest, 0.0, True, False)[0]
+
+
+@sdpa_kernel(KERNELS)
+def each_sequence(query: Tensor, key: Tensor, value: Tensor, boundaries: Any) -> Tensor:
+    attended = []
+    for sequence in zip(*(t.split(boundaries.lengths) for t in (query, key, value)), strict=True):
+        q, k, v = (t.transpose(0, 1)[None] for t in sequence)
+        attended.append(
+            F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
+        )
+    return torch.cat(attended)
 
 
 class Norm(nn.RMSNorm):

@@ -68,7 +68,10 @@ def pack(rows: list[Row], multiple: int, device: torch.device) -> Pack:
     lengths = [row_length(row) for row in rows] + [filler] * bool(filler)
 
     def tensor(values: object, dtype: type) -> Tensor:
-        return torch.from_numpy(np.asarray(values, dtype)).to(device, non_blocking=True)
+        host = torch.from_numpy(
+            np.asarray(values, dtype)
+        )  # a copy from unpinned memory may wait for the device
+        return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
     starts, longest = tensor([0, *accumulate(lengths)], np.int32), max(lengths)
     boundaries = Boundaries(

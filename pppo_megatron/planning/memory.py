@@ -86,7 +86,7 @@ class Footprint:
     def peaks(self) -> dict[str, float]:
         rollout, parts = self.config.rollout, self.trainer()
         peaks = {
-            "training": sum(parts.values()) + self.engine_weights * (rollout.engine == "embedded"),
+            "training": sum(parts.values()),
             "weight sync": parts["weights"] + parts["optimizer"] + self.engine_weights * rollout.colocated,
             "sampling": self.engine_weights + self.kv_bytes,
         }

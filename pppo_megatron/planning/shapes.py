@@ -28,7 +28,7 @@ def model_config(config: Config) -> Any:
     path = config.model.path
     if not Path(path).expanduser().is_dir():
         if path in QWEN3:
-            return _qwen3(*QWEN3[path])
+            return qwen3_shape(path)
         if config.toy_task and Path(path) == Path(config.toy_task, "model"):
             from pppo_megatron.toy.make import toy_config
 
@@ -38,9 +38,8 @@ def model_config(config: Config) -> Any:
     return read_config(model_folder(path, weights=False))
 
 
-def _qwen3(
-    layers: int, hidden: int, units: int, heads: int, kv_heads: int, tied: bool, expert_units: int
-) -> Any:
+def qwen3_shape(name: str) -> Any:
+    layers, hidden, units, heads, kv_heads, tied, expert_units = QWEN3[name]
     mixture = {"moe_intermediate_size": expert_units, "num_experts": 128, "num_experts_per_tok": 8}
     return SimpleNamespace(
         model_type="qwen3_moe" if expert_units else "qwen3",

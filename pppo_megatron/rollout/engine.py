@@ -6,6 +6,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+from pppo_megatron.errors import RunError
+
 NamedTensors = Iterable[tuple[str, Tensor]]
 
 
@@ -42,6 +44,15 @@ class Sample:
     truncated: bool
     log_probs: list[float] | None = None
     """After temperature, before top-p and top-k."""
+
+
+def check_request(request: Request, vocabulary: int, context: int) -> None:
+    """Either fault would kill a server, or a GPU's context."""
+    ids = request.ids
+    if not ids or min(ids) < 0 or max(ids) >= vocabulary:
+        raise RunError(f"a prompt is empty, or has an id outside the model's {vocabulary}")
+    if len(ids) + request.max_tokens > context:
+        raise RunError(f"{len(ids)} + {request.max_tokens} tokens exceed the context of {context}")
 
 
 class Engine(Protocol):

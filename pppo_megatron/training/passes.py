@@ -13,8 +13,8 @@ from torch import Tensor
 
 from pppo_megatron.algorithm.objective import Objective
 from pppo_megatron.algorithm.rows import Row
-from pppo_megatron.kernels.fused_head import FusedHead, torch_rows, transformer_engine_rows
-from pppo_megatron.model.backends import uses_its_cross_entropy, uses_transformer_engine
+from pppo_megatron.kernels.fused_head import FusedHead
+from pppo_megatron.model.backends import row_kernel, uses_transformer_engine
 from pppo_megatron.model.cpu import megatron_device
 from pppo_megatron.model.packing import Pack, balance, pack, row_length
 from pppo_megatron.model.settings import ModelSettings
@@ -40,7 +40,7 @@ class Passes:
 
     def __post_init__(self) -> None:
         self.group = parallel_state.get_tensor_model_parallel_group()
-        kernel = transformer_engine_rows if uses_its_cross_entropy(self.settings) else torch_rows
+        kernel = row_kernel(self.settings)
         self.head = FusedHead(self.group, self.temperature, self.settings.head_chunk_tokens, kernel)
         # Sequence parallelism gives each rank an equal share of the tokens, and FP8 needs a multiple of 16.
         self._multiple = self.group.size() * (16 if uses_transformer_engine(self.settings) else 1)
@@ -80,7 +80,10 @@ class Passes:
 
         self._run(rows, finish, forward_only=False)
         totals: Counter[str] = Counter()
-        for share in self.world.gather({name: total.item() for name, total in sums.items() if self._reports}):
+        values = (
+            torch.stack(list(sums.values())).tolist() if sums else []
+        )  # the pass's one wait for the device
+        for share in self.world.gather(dict(zip(sums, values, strict=True)) if self._reports else {}):
             totals.update(share)
         return dict(totals)
 

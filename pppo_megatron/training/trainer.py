@@ -20,9 +20,9 @@ from torch import Tensor
 from pppo_megatron.algorithm.objective import Objective
 from pppo_megatron.algorithm.rows import Row
 from pppo_megatron.model.cpu import megatron_device
+from pppo_megatron.model.offload import Offload
 from pppo_megatron.model.settings import ModelSettings
 from pppo_megatron.model.shards import export_weights
-from pppo_megatron.training.offload import Offload
 from pppo_megatron.training.passes import Passes
 from pppo_megatron.training.settings import OptimizerSettings
 from pppo_megatron.world import World
@@ -126,8 +126,9 @@ class Trainer:
         for adam in (part.optimizer for part in self._parts):
             for group in adam.param_groups:
                 if isinstance(adam, torch.optim.AdamW):
+                    group["fused"] = True  # one pass, and no temporary copy of the weights
                     for master in group["params"]:
-                        adam.state[master]["step"] = torch.tensor(float(updates))
+                        adam.state[master]["step"] = master.new_tensor(float(updates))
                 else:
                     group["step"] = updates
 

@@ -1,245 +1,172 @@
-"""Whole PPPO steps: ours, the same written plainly on `transformers`, and TRL's GRPO at the same sample budget.
+"""Whole PPPO steps: ours, the same written on `transformers`, and TRL's GRPO at the same sample budget.
 
-    python tools/bench/step.py --data gsm8k_test.jsonl
+A case is STYLE-CAP-QUESTIONS. `reasoning` and `brief` run SmolLM2-135M on GSM8K. Asked to reason, it runs nearly
+every sample into the cap, which is the best case for a fixed batch; asked to be brief, its samples end at very
+different lengths. `qwen3` runs random weights of a Qwen3's shape, with real lengths scaled to the cap and a coin
+for a grader.
 
-All three get the same model, questions, dtype, threads and grader, and start from the same weights. Loading is
-not timed. TRL comes with the `bench` extra.
+All get the same model, questions, dtype, threads and grader. Loading is not timed. TRL comes with the `bench` extra.
 """
 
 import argparse
 import json
+import random
 import tempfile
-import time
-from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
+import measure
+import numpy as np
+import step_peers
 import torch
-import torch.nn.functional as F
-from transformers import AutoModelForCausalLM
+from measure import G, N
+from step_peers import Bench, Timing
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from pppo_megatron.algorithm.prefix import prefix_length
-from pppo_megatron.config import Config, load_config
+from pppo_megatron.algorithm.groups import Group
+from pppo_megatron.config import load_config
 from pppo_megatron.console import start_logging
-from pppo_megatron.data.problem import Prompt
-from pppo_megatron.data.settings import DataSettings
+from pppo_megatron.data.settings import FormatSettings
 from pppo_megatron.data.splits import draw
-from pppo_megatron.grading.pool import Grader
+from pppo_megatron.grading.pool import Verdict
 from pppo_megatron.loop import step
-from pppo_megatron.model.source import ModelSource
+from pppo_megatron.rollout.engine import Request
 from pppo_megatron.run import Run
-from pppo_megatron.world import joined_world
+from pppo_megatron.world import joined_world, local_device
 
-N = G = 8
-# Asked to reason, the model runs nearly every sample into the cap, which is the best case for a fixed batch.
-# Asked to be brief, as in its recipe, its samples end at very different lengths.
-STYLES = {"reasoning": [f"data.instruction={DataSettings(train='-').instruction}"], "brief": []}
 CASES = ["reasoning-160-2", "reasoning-384-1", "brief-64-1", "brief-160-1"]
 
 
-class Timing(NamedTuple):
-    seconds: float
-    samples: int
-    tokens: int
-    """Decoded, up to each sample's end."""
-    trained: int
+class Coin:
+    def submit(self, *_: object) -> Future[Verdict]:
+        future: Future[Verdict] = Future()
+        future.set_result(Verdict(random.random() < 0.5))
+        return future
 
 
-class Bench(NamedTuple):
-    """What the peers share with our run."""
-
-    config: Config
-    source: ModelSource
-    prompts: list[Prompt]
-    grader: Grader
-    device: torch.device
-
-    def model(self) -> Any:
-        dtype = getattr(torch, self.config.model.dtype)
-        return AutoModelForCausalLM.from_pretrained(self.source.folder, dtype=dtype).to(self.device)
-
-    def grade(self, prompt: Prompt, responses: list[list[int]]) -> list[bool]:
-        ends = self.source.end_ids
-        futures = [
-            self.grader.submit(prompt.problem, self.source.decode(r[:-1]), r[-1] not in ends)
-            for r in responses
-        ]
-        return [future.result().correct for future in futures]
-
-
-def timed[T](work: Callable[[], T]) -> tuple[float, T]:
-    start = time.perf_counter()
-    result = work()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter() - start, result
-
-
-def ours(run: Run) -> Timing:
-    seconds, (groups, metrics) = timed(lambda: step(run))
-    samples = sum(1 + len(output.continuations) for group in groups for output in group.outputs)
-    return Timing(seconds, samples, metrics["decoded_tokens"], metrics["trained_tokens"])
-
-
-def plain(bench: Bench) -> Timing:
-    """Batched `generate` for the outputs, again for the continuations, then a masked loss on whole outputs."""
-    model, cap, eta = (
-        bench.model(),
-        bench.config.rollout.max_response_tokens,
-        bench.config.algorithm.prefix.start,
-    )
-    optimizer, ends = torch.optim.AdamW(model.parameters(), bench.config.optimizer.lr), bench.source.end_ids
-
-    def padded(rows: list[list[int]], side: str) -> Any:
-        return bench.source.tokenizer.pad({"input_ids": rows}, padding_side=side, return_tensors="pt").to(
-            bench.device
-        )
-
-    def generate(rows: list[list[int]], rooms: list[int]) -> list[list[int]]:
-        batch = padded(rows, "left")
-        options = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "eos_token_id": ends}
-        new = model.generate(**batch, max_new_tokens=max(rooms), **options)[
-            :, batch.input_ids.shape[1] :
-        ].tolist()
-        lengths = [next((i + 1 for i, token in enumerate(row) if token in ends), len(row)) for row in new]
-        return [row[: min(length, room)] for row, length, room in zip(new, lengths, rooms, strict=True)]
-
-    def one_step() -> tuple[int, int, int]:
-        asked = [prompt for prompt in bench.prompts for _ in range(N)]
-        outputs = generate([prompt.ids for prompt in asked], [cap] * len(asked))
-        prefixes = [output[: prefix_length(eta, len(output))] for output in outputs]
-        starts = [
-            prompt.ids + prefix for prompt, prefix in zip(asked, prefixes, strict=True) for _ in range(G)
-        ]
-        rests = generate(starts, [cap - len(prefix) for prefix in prefixes for _ in range(G)])
-        texts = [
-            [outputs[i]] + [prefixes[i] + rest for rest in rests[i * G : (i + 1) * G]]
-            for i in range(len(asked))
-        ]
-        rewards = torch.tensor(
-            [float(sum(bench.grade(*pair))) for pair in zip(asked, texts, strict=True)]
-        ).view(-1, N)
-        advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
-        for number, prompt in enumerate(bench.prompts):  # a micro-batch a question
-            mine = slice(number * N, (number + 1) * N)
-            ids = padded([prompt.ids + output for output in outputs[mine]], "right").input_ids
-            logits = model(ids[:, :-1], use_cache=False, logits_to_keep=ids.shape[1] - len(prompt.ids)).logits
-            targets = ids[:, len(prompt.ids) :]
-            log_probs = -F.cross_entropy(
-                logits.flatten(0, 1).float(), targets.flatten(), reduction="none"
-            ).view(N, -1)
-            kept = torch.arange(targets.shape[1]) < torch.tensor([[len(prefix)] for prefix in prefixes[mine]])
-            weights = kept * advantages[number, :, None] / sum(map(len, outputs[mine])) / len(bench.prompts)
-            (-((log_probs - log_probs.detach()).exp() * weights.to(bench.device)).sum()).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        return len(outputs + rests), sum(map(len, outputs + rests)), sum(map(len, outputs))
-
-    seconds, work = timed(one_step)
-    return Timing(seconds, *work)
-
-
-def trl_grpo(bench: Bench) -> Timing:
-    from datasets import Dataset
-    from trl import GRPOConfig, GRPOTrainer
-
-    lengths: list[int] = []
-
-    def reward(completion_ids: list[list[int]], number: list[int], **_: Any) -> list[float]:
-        lengths.extend(map(len, completion_ids))
-        return [
-            float(bench.grade(bench.prompts[n], [ids])[0])
-            for n, ids in zip(number, completion_ids, strict=True)
-        ]
-
+def write_random_model(folder: Path, arguments: argparse.Namespace, questions: int) -> list[str]:
+    hf = measure.qwen3(arguments.size, arguments.shrink)
+    with local_device():
+        AutoModelForCausalLM.from_config(hf, dtype=torch.bfloat16).save_pretrained(folder / "model")
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(hf.vocab_size)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0", pad_token="w0")
+    tokenizer.save_pretrained(folder / "model")
     rows = [
-        {"prompt": bench.source.decode(prompt.ids), "number": n} for n, prompt in enumerate(bench.prompts)
+        {"question": f"w{1 + n} " * (measure.PROMPT // arguments.shrink), "answer": "1"}
+        for n in range(questions)
     ]
-    settings = GRPOConfig(
-        output_dir=bench.config.output_dir + "/trl",
-        max_steps=1,
-        num_generations=N * G,
-        per_device_train_batch_size=N,
-        gradient_accumulation_steps=G * len(rows),
-        max_completion_length=bench.config.rollout.max_response_tokens,
-        learning_rate=bench.config.optimizer.lr,
-        bf16=False,  # no autocast: the weights' own dtype, as for the others
-        gradient_checkpointing=False,  # faster than its default
-        use_cpu=bench.device.type == "cpu",
-        save_strategy="no",
-        logging_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
-    trainer = GRPOTrainer(
-        bench.model(),
-        reward,
-        settings,
-        train_dataset=Dataset.from_list(rows),
-        processing_class=bench.source.tokenizer,
-    )
-    seconds, _ = timed(trainer.train)
-    return Timing(seconds, len(lengths), sum(lengths), sum(lengths))
+    (folder / "problems.json").write_text(json.dumps(rows))
+    settings = [f"model.path={folder / 'model'}", f"data.train={folder / 'problems.json'}"]
+    return [*settings, "data.instruction=", f"model.dtype={measure.DTYPE}", "validation.size=0"]
 
 
-def measure(arguments: argparse.Namespace, case: str) -> dict[str, Timing]:
-    style, cap, questions = case.split("-")
-    with ExitStack() as stack:
-        world, folder = (
-            stack.enter_context(joined_world()),
-            stack.enter_context(tempfile.TemporaryDirectory()),
+def impose(run: Any, bench: Bench) -> None:
+    """Our engine ends each sample where the peers will."""
+    numbers = {tuple(prompt.ids): number for number, prompt in enumerate(bench.prompts)}
+
+    def limit(request: Request, index: int) -> int:
+        if (parent := request.parent) is None:
+            return bench.caps[numbers[tuple(request.ids)], index, 0]
+        prompt = parent.request.ids
+        return max(
+            1, bench.caps[numbers[tuple(prompt)], parent.index, 1 + index] - len(request.ids) + len(prompt)
         )
+
+    run.engine.row_limit, run.sampler.grader = limit, bench.grader
+
+
+def floor_seconds(run: Any, groups: list[Group]) -> float:
+    """To read, at the speed of a copy, the weights once a token of the longest chain, and each shared KV once."""
+    hf, reads, chain = run.source.config, 0, 0
+    for group in groups:
+        reads += len(group.prompt.ids) * max(len(output.ids) for output in group.outputs)
+        for output in group.outputs:
+            rests = [continuation.length for continuation in output.continuations]
+            reads += sum(length * (length + 1) // 2 for length in [len(output.ids), *rests])
+            reads += (len(group.prompt.ids) + output.prefix_length) * max(rests)
+            chain = max(chain, len(output.ids) + max(rests))
+    weights = list(run.engine.decoder.model.parameters())
+    token = 2 * hf.num_hidden_layers * hf.num_key_value_heads * hf.head_dim * weights[0].itemsize
+    source, target = torch.zeros((2, 2**29), dtype=torch.uint8, device=run.world.device)
+    bandwidth = 2 * source.nbytes / measure.median_seconds(lambda: target.copy_(source), 5)[0]
+    return (reads * token + chain * sum(weight.nbytes for weight in weights)) / bandwidth
+
+
+def time_case(arguments: argparse.Namespace, case: str, floors: list[float]) -> dict[str, Timing]:
+    style, cap, count = case.split("-")
+    with ExitStack() as stack:
+        world = stack.enter_context(joined_world())
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         settings = [
             f"data.train={arguments.data}",
-            f"output_dir={folder}",
-            f"rollout.max_response_tokens={cap}",
+            f"output_dir={folder / 'run'}",
+            "logging.tensorboard=false",
         ]
-        settings += [f"rollout.questions_per_step={questions}", "logging.tensorboard=false"]
-        config = load_config("smollm2-135m", settings + STYLES[style] + arguments.overrides)
+        settings += [f"rollout.max_response_tokens={cap}", f"rollout.questions_per_step={count}"]
+        settings += [f"data.instruction={FormatSettings().instruction}"] * (style == "reasoning")
+        recipe, caps = "smollm2-135m", np.full((int(count), N, 1 + G), int(cap))
+        if style == "qwen3":
+            recipe, settings = "qwen3-0.6b", settings + write_random_model(folder, arguments, int(count))
+            caps = (
+                measure.lengths(arguments.workload, arguments.size, int(count), 1) * int(cap) // measure.CAP
+                + 1
+            )
+        config = load_config(recipe, settings + arguments.overrides)
         run = Run(config, world, stack)
-        prompts = draw(run.inputs.train, 0, config.rollout.questions_per_step, config.seed)
-        bench = Bench(config, run.source, prompts, run.sampler.grader, world.device)
-        bench.grade(
-            prompts[0], [[*run.source.tokenizer.encode("It is 1 + 1."), run.source.end_ids[0]]]
-        )  # starts it
+        prompts = draw(run.inputs.train, 0, int(count), config.seed)
+        grader = Coin() if style == "qwen3" else run.sampler.grader
+        bench = Bench(config, run.source, prompts, caps.clip(max=int(cap)), grader, world.device)
+        if style == "qwen3":
+            impose(run, bench)
+            step(
+                run
+            )  # compiles the kernels, as only a run's first step does. Graphs are recorded in every step.
+            run.clock.take()
+        # Starts a grading process.
+        bench.grade(prompts[0], [[*run.source.tokenizer.encode("It is 1 + 1."), run.source.end_ids[0]]])
+        seconds, (groups, metrics) = measure.timed(lambda: step(run))
+        samples = sum(1 + len(output.continuations) for group in groups for output in group.outputs)
+        timings = {"ours": Timing(seconds, samples, metrics["decoded_tokens"], metrics["trained_tokens"])}
+        if style == "qwen3":
+            floors.append(floor_seconds(run, groups) / run.clock.take()["sample_seconds"])
+        run.engine.sleep()
         torch.manual_seed(config.seed)
-        timings = {"ours": ours(run), "plain": plain(bench)}
+        timings["plain"] = step_peers.plain(bench)
+        if style == "qwen3":
+            timings["continuous batching"] = step_peers.continuous(bench)
         if case in arguments.trl:
-            timings["TRL GRPO"] = trl_grpo(bench)
+            timings["TRL GRPO"] = step_peers.trl_grpo(bench)
     for name, timing in timings.items():
         if timing.samples != len(prompts) * (N * G if name == "TRL GRPO" else N + N * G):
             raise SystemExit(f"{name} drew {timing.samples} samples")
-    if not 2 / 3 < timings["ours"].tokens / timings["plain"].tokens < 3 / 2:
-        raise SystemExit(f"the two decoded too unequal numbers of tokens to compare: {timings}")
+        if name != "TRL GRPO" and not 2 / 3 < timings["ours"].tokens / timing.tokens < 3 / 2:
+            raise SystemExit(f"they decoded too unequal numbers of tokens to compare: {timings}")
     return timings
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = measure.parser(__doc__, "1.7B")
     parser.add_argument("--data", default="../shared/data/sets/gsm8k_test.jsonl")
-    parser.add_argument("--cases", nargs="+", default=CASES, metavar="STYLE-CAP-QUESTIONS")
+    parser.add_argument("--cases", nargs="+", default=["qwen3-1280-1"] if measure.GPU else CASES)
     parser.add_argument("--trl", nargs="*", default=CASES[:1], help="the cases in which TRL runs too")
-    parser.add_argument(
-        "overrides", nargs="*", metavar="key=value", help="changes to the smollm2-135m recipe"
-    )
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="changes to our settings")
     arguments = parser.parse_args()
     start_logging()
-    ratios: dict[str, list[float]] = {}
-    print("| case | system | seconds | samples | decoded tokens | trained tokens | over ours |")
-    print("| --- " * 7 + "|")
+    ratios: dict[str, list[float]] = {"peers": [], "TRL GRPO": []}
+    floors: list[float] = []
+    measure.header("case", "system", "seconds", "samples", "decoded tokens", "trained tokens", "over ours")
     for case in arguments.cases:
-        timings = measure(arguments, case)
-        for name, timing in timings.items():
-            ratios.setdefault(name, []).append(ratio := timing.seconds / timings["ours"].seconds)
-            counts = f"{timing.samples} | {timing.tokens} | {timing.trained}"
-            print(
-                f"| {case} | {name} | {timing.seconds:.1f} | {counts} | {ratio:.2f}× |",
-                flush=True,
-            )
-    trl = min(ratios["TRL GRPO"]) if "TRL GRPO" in ratios else None
-    print(json.dumps({"ratio": min(ratios["plain"]), "trl_ratio": trl, "threads": torch.get_num_threads()}))
+        timings = time_case(arguments, case, floors)
+        for name, (seconds, *counts) in timings.items():
+            ratio = seconds / timings["ours"].seconds
+            ratios.get(name, ratios["peers"]).extend([ratio] * (name != "ours"))
+            measure.row(case, name, f"{seconds:.1f}", *counts, f"{ratio:.2f}×")
+    trl = min(ratios["TRL GRPO"], default=None)
+    measure.verdict(min(ratios["peers"]), trl_ratio=trl, floor_share=min(floors, default=None))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the model's attention layers do in a prefill and in a decode step."""
+"""What the model's attention layers do in a prefill, and in a decode step on a CPU."""
 
 from collections import defaultdict
 
@@ -6,8 +6,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import sdpa_kernel
 
 from pppo_megatron.kernels.paged_attention import Zone, paged_attention
+from pppo_megatron.model.layers import KERNELS
 from pppo_megatron.rollout.embedded.pool import PagePool, Segment
 
 
@@ -17,6 +19,7 @@ class Prefill:
     def __init__(self) -> None:
         self.layers: list[Tensor] = []
 
+    @sdpa_kernel(KERNELS)
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         self.layers.append(torch.cat([key, value]))
         attended = F.scaled_dot_product_attention(
@@ -49,13 +52,11 @@ class Decode:
         padded = np.array([parts + parts[:1] * (most - len(parts)) for parts in self._parts])
         self.parts = self._tensor(np.concatenate(self._places)[padded].swapaxes(1, 2).reshape(-1, most))
         self.padding = self._mask(counts.repeat(heads), most)
-        last = np.array([(segment.pages[-1], (segment.length - 1) % pool.page) for segment in own])
-        head_pages = last[:, :1] * len(self._heads) + np.arange(len(self._heads))
-        self.slots = self._tensor((head_pages * pool.page + last[:, 1:]).ravel())
+        self.cells = pool.cells(torch.tensor(pool.last_slots(own)))
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        self.pool.write(layer, self.cells, key, value)
         kv = self.pool.kv[layer]
-        kv.flatten(1, 3).index_copy_(1, self.slots, torch.stack([key, value]).flatten(1, 3))
         attended = paged_attention(query.flatten(0, 2), kv, scale, self.zones, self.parts, self.padding)
         return attended.view(len(query), 1, -1)
 
@@ -83,4 +84,4 @@ class Decode:
         return self._tensor(np.where(np.arange(width) < counts[:, None], np.float32(0), np.float32("-inf")))
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(array)).to(self.pool.kv.device, non_blocking=True)
+        return torch.from_numpy(np.ascontiguousarray(array))

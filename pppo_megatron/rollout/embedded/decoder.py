@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedConfig
 from transformers.initialization import no_init_weights
 
+from pppo_megatron.model.offload import Offload
 from pppo_megatron.rollout.embedded.attention import Prefill
 from pppo_megatron.rollout.engine import NamedTensors
 
@@ -62,8 +63,15 @@ class Decoder:
                     name, nn.RMSNorm(module.weight.shape, config.rms_norm_eps, True, device, dtype)
                 )
         self.model = model.eval().requires_grad_(False)
+        self._dropped: Offload | None = None
+
+    def unload(self) -> None:
+        self._dropped = self._dropped or Offload(list(self.model.parameters()), keep=False)
 
     def load(self, tensors: NamedTensors) -> None:
+        if self._dropped:
+            self._dropped.restore()
+            self._dropped = None
         for name, tensor in tensors:
             self._load(name, tensor.detach().to(self.device, self.dtype))
             if name == "model.embed_tokens.weight" and self.config.tie_word_embeddings:
@@ -75,8 +83,8 @@ class Decoder:
         self.model.model(torch.tensor([ids], device=self.device), use_cache=False, attend=attend)
         return torch.stack(attend.layers)
 
-    def logits(self, tokens: list[int], positions: list[int], attend: Attend) -> Tensor:
-        ids, places = torch.tensor([tokens, positions], device=self.device)[..., None]
+    def logits(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        ids, places = tokens[:, None], positions[:, None]
         hidden = self.model.model(ids, position_ids=places, use_cache=False, attend=attend).last_hidden_state
         return self.model.lm_head(hidden[:, 0])
 

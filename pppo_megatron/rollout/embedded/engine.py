@@ -9,11 +9,11 @@ import torch
 from transformers import PreTrainedConfig
 
 from pppo_megatron.errors import InputError, RunError
-from pppo_megatron.rollout.embedded.attention import Decode
 from pppo_megatron.rollout.embedded.decoder import Decoder
-from pppo_megatron.rollout.embedded.draw import draw
+from pppo_megatron.rollout.embedded.graphs import GraphSteps
 from pppo_megatron.rollout.embedded.pool import PagePool, Segment
-from pppo_megatron.rollout.engine import NamedTensors, Request, Sample
+from pppo_megatron.rollout.embedded.steps import PagedSteps, Step
+from pppo_megatron.rollout.engine import NamedTensors, Request, Sample, check_request
 from pppo_megatron.rollout.settings import EmbeddedSettings
 from pppo_megatron.world import World
 
@@ -34,6 +34,7 @@ class _Row:
     prefix: Segment
     own: Segment
     uniforms: np.ndarray
+    """Two for each token that the row may draw."""
     tokens: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
 
@@ -49,9 +50,10 @@ class EmbeddedEngine:
         world: World,
     ) -> None:
         self.settings, self.end_ids, self.world = settings, set(end_ids), world
-        self.decoder = Decoder(config, dtype, world.device)
+        self.decoder, self.context = Decoder(config, dtype, world.device), context
+        self.uses_triton = world.device.type == "cuda"
         self._shape = _pool_shape(settings, self.decoder, context)
-        self._pool: PagePool | None = None
+        self._steps: PagedSteps | GraphSteps | None = None
         self._waiting: deque[_Waiting] = deque()
         self._forks: list[tuple[_Waiting, list[Segment]]] = []
         self._running: list[_Row] = []
@@ -60,13 +62,14 @@ class EmbeddedEngine:
 
     @property
     def pool(self) -> PagePool:
-        assert self._pool, "the engine is asleep"
-        return self._pool
+        assert self._steps, "the engine is asleep"
+        return self._steps.pool
 
     def share(self, count: int) -> range:
         return range(self.world.rank, count, self.world.size)
 
     def submit(self, request: Request) -> None:
+        check_request(request, self.decoder.config.vocab_size, self.context)
         waiting = _Waiting(request, np.random.default_rng(request.seed))
         if request.parent is None:
             self._waiting.append(waiting)
@@ -81,7 +84,10 @@ class EmbeddedEngine:
         self._admit()
         if not self._running:
             raise RunError("the embedded engine has no request that fits; raise rollout.embedded.kv_gib")
-        while not (finished := self._decode()):
+        assert self._steps
+        prefixes, own = [row.prefix for row in self._running], [row.own for row in self._running]
+        step = self._steps.begin(prefixes, own, self._running[0].request.sampling)
+        while not (finished := self._decode(step)):
             pass
         return finished
 
@@ -95,17 +101,28 @@ class EmbeddedEngine:
         return {"prefilled_tokens": counts["prefilled"], "reused_tokens": counts["reused"]}
 
     def sleep(self) -> None:
-        self._pool = None
+        if self._steps:
+            self._steps.close()
+        self._steps = None
+        self.decoder.unload()
         torch.cuda.empty_cache()
 
     def load_weights(self, tensors: NamedTensors, version: int) -> None:
         self.decoder.load(tensors)
 
     def wake(self) -> None:
-        self._pool = PagePool(torch.empty(self._shape, dtype=self.decoder.dtype, device=self.world.device))
+        pool = PagePool(torch.empty(self._shape, dtype=self.decoder.dtype, device=self.world.device))
+        if self.uses_triton:
+            self._steps = GraphSteps(self.decoder, pool, self.settings.max_rows, self.context)
+        else:
+            self._steps = PagedSteps(self.decoder, pool)
 
     def close(self) -> None:
         self.sleep()
+
+    def row_limit(self, request: Request, index: int) -> int:
+        """Where a sample is cut off. A benchmark with random weights, which never end, sets real lengths here."""
+        return request.max_tokens
 
     def _fork(self) -> None:
         """Copy each new prefix out of its parent, and put its request first in the queue.
@@ -136,7 +153,7 @@ class EmbeddedEngine:
                 waiting.prefix = self.pool.store(self.decoder.prefill(request.ids)[:, :, :, :-1])
                 self._counts["prefilled"] += len(request.ids)
             waiting.prefix.users += 1
-            uniforms = 1 - waiting.random.random((request.max_tokens, 2), np.float32)
+            uniforms = 1 - waiting.random.random((self.row_limit(request, waiting.started), 2), np.float32)
             self._running.append(
                 _Row(request, waiting.started, waiting.prefix, self.pool.open(pages), uniforms)
             )
@@ -150,23 +167,20 @@ class EmbeddedEngine:
             return self.pool.pages_for(len(request.ids) + request.max_tokens) + 1
         return self.pool.pages_for(request.max_tokens)
 
-    def _decode(self) -> list[Sample]:
-        rows, own = self._running, [row.own for row in self._running]
+    def _decode(self, step: Step) -> list[Sample]:
+        rows = self._running
         inputs = [(row.tokens or row.request.ids)[-1] for row in rows]
         positions = [row.prefix.length + row.own.length for row in rows]
-        uniforms = torch.from_numpy(np.array([row.uniforms[row.own.length] for row in rows]))
-        self.pool.extend(own)
-        attend = Decode(self.pool, self.decoder.config.num_attention_heads, [row.prefix for row in rows], own)
-        logits = self.decoder.logits(inputs, positions, attend)
-        drawn = draw(logits, uniforms.to(logits.device), rows[0].request.sampling)
-        tokens, log_probs = (tensor.tolist() for tensor in drawn)
+        uniforms = np.array([row.uniforms[row.own.length] for row in rows])
+        self.pool.extend([row.own for row in rows])
+        tokens, log_probs = step(inputs, positions, uniforms)
         if math.isnan(sum(log_probs)):
             raise RunError("the model's logits are not finite; its weights are damaged")
         self._running, finished = [], []
         for row, token, log_prob in zip(rows, tokens, log_probs, strict=True):
             row.tokens.append(token)
             row.log_probs.append(log_prob)
-            if token in self.end_ids or len(row.tokens) == row.request.max_tokens:
+            if token in self.end_ids or len(row.tokens) == len(row.uniforms):
                 finished.append(self._finish(row))
             else:
                 self._running.append(row)

@@ -1,6 +1,7 @@
 """A fixed budget of KV pages."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -72,6 +73,26 @@ class PagePool:
             parts.append(pages.transpose(2, 3).flatten(3, 4)[:, :, :, :count])
             tokens -= count
         return torch.cat(parts, 3)
+
+    def slot(self, page: Any, offset: Any) -> Any:
+        """A token's number: where its first KV head lies, when a layer's keys are seen as [cells, head size]."""
+        return page * (self.kv.shape[3] * self.page) + offset
+
+    def last_slots(self, segments: list[Segment]) -> list[int]:
+        return [self.slot(segment.pages[-1], (segment.length - 1) % self.page) for segment in segments]
+
+    def cells(self, slots: Tensor) -> Tensor:
+        """Those of all these tokens' KV heads."""
+        return (slots[:, None] + self.page * torch.arange(self.kv.shape[3], device=slots.device)).flatten()
+
+    def write(self, layer: int, cells: Tensor, key: Tensor, value: Tensor) -> None:
+        self.kv[layer].flatten(1, 3).index_copy_(1, cells, torch.stack([key, value]).flatten(1, 3))
+
+    def by_slot(self, layer: int) -> tuple[Tensor, Tensor]:
+        """Views of the keys and the values as [slots, KV heads, head size]."""
+        heads, size = self.kv.shape[3], self.kv.shape[5]
+        shape, strides = (self.slot(self.size - 1, self.page), heads, size), (size, self.page * size, 1)
+        return self.kv[layer, 0].as_strided(shape, strides), self.kv[layer, 1].as_strided(shape, strides)
 
     def drop(self, segment: Segment) -> None:
         """One user is done. After the last, each page's hole is filled with its zone's outermost page."""

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from pppo_megatron.errors import InputError, RunError
-from pppo_megatron.rollout.engine import NamedTensors, Request, Sample
+from pppo_megatron.rollout.engine import NamedTensors, Request, Sample, check_request
 from pppo_megatron.rollout.sglang import node, roster, routes
 from pppo_megatron.rollout.sglang.background import Background
 from pppo_megatron.rollout.sglang.checksums import Checksums, Hasher, mismatches
@@ -74,11 +74,7 @@ class SglangEngine:
         return range(count if self.world.leads else 0)
 
     def submit(self, request: Request) -> None:
-        ids = request.ids
-        if not ids or min(ids) < 0 or max(ids) >= self.config["vocab_size"]:  # which would kill the server
-            raise RunError(f"a prompt is empty, or has an id outside the model's {self.config['vocab_size']}")
-        if len(ids) + request.max_tokens > self.context:
-            raise RunError(f"{len(ids)} + {request.max_tokens} tokens exceed the context of {self.context}")
+        check_request(request, self.config["vocab_size"], self.context)
         self.unanswered += request.n
         home = self.homes[request.parent] if request.parent else None
         self.background.loop.call_soon_threadsafe(self.scheduler.submit, request, home)

@@ -60,6 +60,8 @@ class ServerProcess:
         cpu["SGLANG_NCCL_SO_PATH"] = (
             os.devnull
         )  # a tensor-parallel server that finds NCCL uses it, GPU or not
+        if self.plan.settings.shared_reads:
+            cpu["TRITON_INTERPRET"] = "1"
         return {"OMP_NUM_THREADS": "1"} | env | cpu
 
     async def start(self, log: Path) -> str | None:

@@ -14,6 +14,7 @@ import torch
 from pydantic import BaseModel, Field
 
 from pppo_megatron.errors import InputError
+from pppo_megatron.rollout.sglang import plugin
 from pppo_megatron.rollout.sglang.settings import SglangSettings
 from pppo_megatron.world import World
 
@@ -83,6 +84,8 @@ def server_flags(settings: SglangSettings, model: Path, dtype: str, context: int
         flags += [f"--max-total-tokens={max(32768, 4 * context)}"]
     elif settings.colocated:
         flags += ["--enable-memory-saver"]
+    if settings.shared_reads:
+        flags += [f"--decode-attention-backend={plugin.NAME}"]
     return [*flags, *settings.flags]
 
 

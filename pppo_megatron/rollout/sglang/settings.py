@@ -27,6 +27,8 @@ class SglangSettings(Section):
     """Weights travel in buckets of about this size."""
     requests_per_server: int = Field(default=512, ge=1)
     """How many requests a server holds at once. The rest wait for whichever server has room first."""
+    shared_reads: bool = False
+    """Decode with the attention kernel that reads a prefix once for its continuations. Untried on a GPU."""
     python: Path | None = None
     """The Python that has SGLang. By default this one or, on a CPU, the checkout's `.venv-sglang`."""
     flags: tuple[str, ...] = ()
@@ -54,6 +56,10 @@ class SglangSettings(Section):
             raise ValueError("`urls` and `nodes` need rollout.sglang.placement=disaggregated")
         if self.urls and self.nodes:
             raise ValueError("give `urls` or `nodes`, not both")
+        if self.urls and self.shared_reads:
+            raise ValueError(
+                "for shared reads, start the servers at `urls` with --decode-attention-backend=pppo"
+            )
         if len(set(self.urls)) < len(self.urls):
             raise ValueError("`urls` names a server twice")
         if any(re.match(r"--(admin-)?api-k", flag) for flag in self.flags):

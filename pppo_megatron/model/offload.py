@@ -1,4 +1,4 @@
-"""Lending the device's memory to the engine."""
+"""Trainer and engine lend each other the device's memory."""
 
 from collections.abc import Sequence
 

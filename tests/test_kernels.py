@@ -1,0 +1,179 @@
+"""The Triton kernels against plain torch: on a GPU where there is one, and otherwise in the interpreter."""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from host_waits import HostWaits
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pppo_megatron.algorithm.rows import Row
+from pppo_megatron.kernels import fused_head
+from pppo_megatron.kernels.shared_attention import BLOCK, READERS, plan_reads, shared_attention
+from pppo_megatron.model.layers import each_sequence, whole_pack
+from pppo_megatron.model.packing import pack
+from pppo_megatron.world import local_device
+
+DEVICE = local_device()
+HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16  # the interpreter cannot multiply bfloat16
+
+
+def radix_table(rng, families, width):
+    """Each family is (shared tokens, each row's own tokens), and may branch off the one before it."""
+    free, rows = iter(rng.sample(range(1, 20_000), 19_999)), []
+    for shared, owns in families:
+        prefix = rng.choice(rows)[: rng.randrange(shared + 1)][:70] if rows else []
+        prefix += [next(free) for _ in range(shared - len(prefix))]
+        rows += [prefix + [next(free) for _ in range(own)] for own in owns]
+    rng.shuffle(rows)
+    table = torch.tensor([row + [0] * (width - len(row)) for row in rows], dtype=torch.int32)
+    return table.to(DEVICE), torch.tensor([len(row) for row in rows], device=DEVICE)
+
+
+def plain_attention(query, keys, values, table, lengths):
+    def attend(one, slots):
+        stored = (part[slots].double().transpose(0, 1)[None] for part in (keys, values))
+        return F.scaled_dot_product_attention(
+            one.double()[None, :, None], *stored, scale=0.2, enable_gqa=True
+        )
+
+    rows = zip(query, table, lengths, strict=True)
+    return torch.cat([attend(one, slots[:length]) for one, slots, length in rows])[:, :, 0]
+
+
+def random_pool(table, heads, kv_heads, size, dtype):
+    torch.manual_seed(0)
+    keys, values = torch.randn(2, 20_000, kv_heads, size, device=DEVICE).to(dtype)
+    keys[0] = values[0] = torch.nan  # where the table points after a row's end
+    return torch.randn(len(table), heads, size, device=DEVICE).to(dtype), keys, values
+
+
+FAMILIES = [(300, [1, 5, 64, 300]), (128, [0, 0]), (70, [2] * 11), (0, [1, 600]), (90, [7])]
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "dtype", "share"),
+    [
+        (4, 2, 16, torch.float32, True),
+        (5, 1, 24, torch.float32, True),
+        (1, 1, 16, torch.float32, False),
+        (4, 1, 128, HALF, True),
+    ],
+    ids=str,
+)
+def test_shared_attention_is_plain_attention(heads, kv_heads, size, dtype, share):
+    table, lengths = radix_table(random.Random(heads), FAMILIES, 600)
+    tensors = random_pool(table, heads, kv_heads, size, dtype)
+    reads = plan_reads(table, lengths, share)
+    assert (reads.tokens() < lengths.sum()) == share
+    got, limit = shared_attention(*tensors, 0.2, reads), 1e-5 if dtype == torch.float32 else 2e-2
+    torch.testing.assert_close(got.double(), plain_attention(*tensors, table, lengths), rtol=0, atol=limit)
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 300), st.lists(st.integers(1, 99), min_size=1, max_size=12)),
+        min_size=1,
+        max_size=4,
+    ),
+    st.randoms(use_true_random=True),
+)
+def test_a_plan_serves_each_row_once_and_only_from_its_own_slots(families, rng):
+    table, lengths = radix_table(rng, families, 400)
+    reads, served = plan_reads(table, lengths), []
+    for place, count in enumerate(reads.readers.tolist()):
+        team = reads.order[place : place + count].tolist()
+        served += team
+        for row in team:
+            shared = reads.shared[row]
+            assert shared == reads.shared[team[0]] and shared <= lengths[row] and count <= READERS
+            assert torch.equal(table[row, :shared], table[team[0], :shared])
+    assert sorted(served) == list(range(len(table)))
+
+
+@pytest.mark.parametrize("prefix", [BLOCK - 1, BLOCK, 1200])
+def test_each_prefix_is_read_once_for_its_eight_continuations(prefix):
+    table, lengths = radix_table(random.Random(0), [(prefix, [30] * 8)] * 3, 1300)
+    if prefix >= 2 * BLOCK:  # where the families have a prompt in common too, the longer prefix wins
+        table[:, :BLOCK] = table[0, :BLOCK].clone()
+    whole_blocks = prefix // BLOCK * BLOCK
+    assert plan_reads(table, lengths).tokens() == lengths.sum() - 3 * 7 * whole_blocks
+
+
+def test_planning_reads_nothing_back():
+    waits = HostWaits()
+    waits.around(plan_reads)(*radix_table(random.Random(0), FAMILIES, 600))
+    assert waits.operations and not waits.found
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_follows_a_changed_table():
+    table, lengths = radix_table(random.Random(0), [(0, [9] * 20)], 600)
+    tensors, graph = random_pool(table, 32, 8, 128, HALF), torch.cuda.CUDAGraph()
+    shared_attention(*tensors, 0.2, plan_reads(table, lengths))
+    with torch.cuda.graph(graph):
+        got = shared_attention(*tensors, 0.2, plan_reads(table, lengths))
+    for old, new in zip((table, lengths), radix_table(random.Random(1), FAMILIES, 600), strict=True):
+        old.copy_(new)
+    graph.replay()
+    torch.testing.assert_close(got.double(), plain_attention(*tensors, table, lengths), rtol=0, atol=2e-2)
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)], ids=str)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_triton_rows_give_log_softmax_and_its_gradient(monkeypatch, dtype, limit, ranks):
+    """With two ranks, this is the second, and the first one's share is worked out here."""
+    torch.manual_seed(0)
+    logits = (5 * torch.randn(6, 9000, device=DEVICE) + 100).to(dtype)
+    targets, upstream = (
+        torch.tensor([0, 4499, 4500, 8999, 4096, 7], device=DEVICE),
+        torch.randn(6, device=DEVICE),
+    )
+    tempered = (logits.double() / 0.7).requires_grad_()
+    want = tempered.log_softmax(1)[range(6), targets]
+    want.backward(upstream.double())
+    first = 4500 * (ranks - 1)
+
+    def gather(parts, *_):
+        picked = tempered[range(6), targets] * (targets < first)
+        parts[0].copy_(torch.stack([tempered[:, :first].logsumexp(1), picked]).detach())
+
+    monkeypatch.setattr(fused_head.dist, "all_gather", gather)
+    group = SimpleNamespace(rank=lambda: ranks - 1, size=lambda: ranks)
+    got, backward = fused_head.triton_rows(logits[:, first:].clone(), 0.7, targets, group)
+    torch.testing.assert_close(got.double(), want.detach(), rtol=0, atol=1e-4)
+    torch.testing.assert_close(backward(upstream).double(), tempered.grad[:, first:], rtol=limit, atol=1e-4)
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_one_flash_call_attends_within_each_sequence(device):
+    """On the meta device this holds only the call's arguments, and its backward's, against torch."""
+    boundaries = pack([Row([1] * n, [1]) for n in (1, 200, 37)], 1, DEVICE).boundaries
+    boundaries.cu_seqlens_q = boundaries.cu_seqlens_q.to(device)
+    inputs = [torch.randn(238, n, 64, device=device).bfloat16().requires_grad_() for n in (4, 2, 2)]
+    upstream, results = torch.randn_like(inputs[0]), []
+    for attend in (whole_pack, each_sequence):
+        attended = attend(*inputs, boundaries)
+        results.append([attended, *torch.autograd.grad(attended, inputs, upstream)])
+    torch.testing.assert_close(*results, rtol=0.03, atol=0.03)
+
+
+@pytest.mark.slow
+def test_every_kernel_compiles_for_an_h100():
+    lines = subprocess.check_output(
+        [sys.executable, Path(__file__).with_name("compile_kernels.py")], text=True
+    )
+    kernels = [json.loads(line) for line in lines.splitlines()]
+    assert {k["kernel"] for k in kernels} == {"attend_spans", "merge_spans", "sum_rows", "spread_rows"}
+    for kernel in kernels:
+        assert kernel["shared"] <= 227 * 1024
+        if kernel["dtype"] == "torch.bfloat16":
+            assert kernel["wide_loads"] and not kernel["stack"], kernel
+            assert kernel["tensor_cores"] == (kernel["kernel"] == "attend_spans")

@@ -1,0 +1,98 @@
+"""One update, optimizer included: prompts and prefixes alone, against whole masked outputs.
+
+The peer is the same Megatron model with full logits and a pass for the old log-probs, as a GRPO stack would run
+PPPO. Weights are random, lengths are real, and every output has an advantage, so neither side drops a row.
+"""
+
+from functools import partial
+from typing import Any
+
+import measure
+import numpy as np
+import torch
+from masked import masked_update
+
+from pppo_megatron.algorithm.groups import Group, Output
+from pppo_megatron.algorithm.prefix import prefix_length
+from pppo_megatron.algorithm.settings import AlgorithmSettings
+from pppo_megatron.data.problem import Problem, Prompt
+from pppo_megatron.model.build import build_model, start_parallel
+from pppo_megatron.model.settings import ModelSettings, ParallelSettings
+from pppo_megatron.planning.shapes import Shape
+from pppo_megatron.training.settings import OptimizerSettings
+from pppo_megatron.training.step import learn
+from pppo_megatron.training.trainer import Trainer
+from pppo_megatron.world import joined_world
+
+H100_FLOPS = 989e12
+
+
+def random_groups(lengths: np.ndarray, prompt: int, vocabulary: int, eta: float) -> list[Group]:
+    rng = np.random.default_rng(0)
+
+    def ids(count: int) -> list[int]:
+        return rng.integers(vocabulary, size=count).tolist()
+
+    def output(number: int, length: int) -> Output:
+        return Output(ids(length), prefix_length(eta, length), number % 2 == 0, log_probs=[0.0] * length)
+
+    return [
+        Group(Prompt(Problem("-", "-", "-"), ids(prompt)), [output(*pair) for pair in enumerate(question)])
+        for question in lengths.tolist()
+    ]
+
+
+def model_flops(hf: Any, groups: list[Group]) -> float:
+    """What the gradient needs, so no recomputation: layers on every token, the head on trained ones."""
+    shape, total = Shape.of(hf), 0.0
+    for group in groups:
+        for output in group.outputs:
+            tokens = len(group.prompt.ids) + output.prefix_length - 1
+            attention = hf.num_hidden_layers * hf.num_attention_heads * hf.head_dim * tokens
+            total += 6 * (
+                tokens * (shape.active - shape.table + attention) + output.prefix_length * shape.table
+            )
+    return total
+
+
+def main() -> None:
+    parser = measure.parser(__doc__, "1.7B" if measure.GPU else "4B")
+    parser.add_argument("--questions", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--recompute", action="store_true")
+    parser.add_argument("--alone", action="store_true", help="leave out the peer, which does not fit at 4B")
+    arguments = parser.parse_args()
+    shrink, hf = arguments.shrink, measure.qwen3(arguments.size, arguments.shrink)
+    lengths = measure.lengths(arguments.workload, arguments.size, arguments.questions, shrink)[..., 0]
+    model = ModelSettings.model_validate(
+        {"path": "-", "dtype": measure.DTYPE, "recompute": arguments.recompute}
+    )
+    model = model.model_copy(update={"micro_batch_tokens": model.micro_batch_tokens // shrink})
+    ratios, utilisations = [], []
+    with joined_world() as world:
+        start_parallel(ParallelSettings())
+        gpt = build_model(hf, model, ParallelSettings())
+        for parameter in gpt.parameters():
+            parameter.data.normal_(float(parameter.ndim == 1), 0.02)
+        trainer = Trainer(gpt, hf, model, OptimizerSettings(lr=0), 1, world)
+        measure.header("η", "system", "seconds", "gradient norm", "over ours", "MFU")
+        for eta in (0.15, 0.35):
+            groups = random_groups(lengths, measure.PROMPT // shrink, hf.vocab_size, eta)
+            inputs = trainer, groups, AlgorithmSettings()
+            ours, result = measure.median_seconds(partial(learn, *inputs), arguments.repeats)
+            utilisations.append(model_flops(hf, groups) / ours / H100_FLOPS)
+            utilisation = f"{utilisations[-1]:.0%}" if measure.GPU else "-"
+            measure.row(
+                f"{eta:.0%}", "ours", f"{ours:.2f}", f"{result['grad_norm']:.5f}", "1.00×", utilisation
+            )
+            if not arguments.alone:
+                peer, theirs = measure.median_seconds(partial(masked_update, *inputs), arguments.repeats)
+                measure.require_close("the peer", *torch.tensor([theirs["grad_norm"], result["grad_norm"]]))
+                ratios.append(peer / ours)
+                cells = f"{peer:.2f}", f"{theirs['grad_norm']:.5f}", f"{peer / ours:.2f}×", "-"
+                measure.row(f"{eta:.0%}", "whole masked outputs", *cells)
+    measure.verdict(min(ratios, default=None), by_eta=ratios, mfu=min(utilisations) if measure.GPU else None)
+
+
+if __name__ == "__main__":
+    main()
