@@ -35,7 +35,8 @@ MAY_CHANGE_ON_RESUME = (
     *("evaluation.every", "evaluation.batch_samples"),
 )
 OF_THE_METHOD = tuple(
-    f"algorithm.{key}" for key in ("outputs", "continuations", "prefix", "clip_high", "kl", "suffix_weight")
+    f"algorithm.{key}"
+    for key in ("outputs", "continuations", "budget", "prefix", "clip_high", "kl", "suffix_weight")
 )
 
 

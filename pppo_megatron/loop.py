@@ -49,9 +49,8 @@ def step(run: Run) -> tuple[list[Group], dict[str, Any]]:
     algorithm, rollout, eta = config.algorithm, config.rollout, progress.schedule.eta
     progress.step += 1
     sampling = Sampling(rollout.temperature)
-    plan = Plan(
-        algorithm.outputs, rollout.max_response_tokens, sampling, algorithm.continuations, eta, log_probs=True
-    )
+    sizes = algorithm.outputs, rollout.max_response_tokens
+    plan = Plan(*sizes, sampling, algorithm.continuations, eta, log_probs=True, budget=algorithm.budget)
 
     def sample(questions: int, retry: int = 0) -> list[Group]:
         prompts = draw(run.inputs.train, progress.position, questions, config.seed)
@@ -75,7 +74,7 @@ def step(run: Run) -> tuple[list[Group], dict[str, Any]]:
             f"at step {progress.step} the trainer's and the engine's log-probs differ by {gap:.3g} nats a token, "
             f"above rollout.max_log_prob_gap={rollout.max_log_prob_gap}: they are not running the same model"
         )
-    return groups, metrics | rollout_metrics(groups)
+    return groups, metrics | rollout_metrics(groups, plan)
 
 
 def measure(run: Run) -> dict[str, float]:

@@ -1,9 +1,11 @@
 from concurrent.futures import Future
+from dataclasses import replace
 
 import pytest
-from test_embedded_engine import make_engine
+from test_embedded_engine import PAGE_GIB, make_engine
 from tiny import END, tiny_model
 
+from pppo_megatron.algorithm.budget import continuation_counts
 from pppo_megatron.data.problem import Problem, Prompt
 from pppo_megatron.errors import RunError
 from pppo_megatron.grading.pool import Verdict
@@ -26,8 +28,8 @@ class Recorder:
         return future
 
 
-def sample(grader, prompts=PROMPTS, seed=0, **changes):
-    engine = make_engine(tiny_model(), end_ids=(END, 2, 3))
+def sample(grader, prompts=PROMPTS, seed=0, kv_gib=None, **changes):
+    engine = make_engine(tiny_model(), end_ids=(END, 2, 3), kv_gib=kv_gib)
     sampler = Sampler(engine, grader, lambda ids: "".join(f"{i} " for i in ids), engine.world)
     plan = Plan(
         **{"outputs": 8, "max_tokens": 30, "sampling": Sampling(), "continuations": 8, "eta": 0.35} | changes
@@ -73,6 +75,20 @@ def test_nothing_more_is_decoded_with_no_continuations_or_nothing_to_continue(co
     for output in sample(grader, continuations=continuations, eta=eta)[0].outputs:
         assert [(c.length, c.correct) for c in output.continuations] == [(0, output.correct)] * continuations
     assert len(grader.texts) == 3 * 8
+
+
+@pytest.mark.parametrize("pages", [9, 20, 2000])
+def test_a_budget_takes_the_first_of_the_papers_continuations_however_small_the_pool(pages):
+    """The small pools cannot hold the parents until the last output has ended."""
+    sizes = {"outputs": 4, "continuations": 4, "max_tokens": 20}
+    paper, fast = (
+        sample(Recorder(), **sizes),
+        sample(Recorder(), kv_gib=pages * PAGE_GIB, budget=0.6, **sizes),
+    )
+    counts = continuation_counts([group.outputs for group in paper], 4, 0.6)
+    assert len(set(counts)) > 1
+    for whole, group, count in zip(paper, fast, counts, strict=True):
+        assert group.outputs == [replace(o, continuations=o.continuations[:count]) for o in whole.outputs]
 
 
 def test_thinking_that_the_prompt_opened_is_shown_to_the_grader():

@@ -47,6 +47,8 @@ class AlgorithmSettings(Section):
     """N: outputs sampled for each question. A baseline's default is 64."""
     continuations: int = Field(default=8, ge=0)
     """G: continuations sampled from each prefix. With 0 a prefix is scored by its own output alone."""
+    budget: Share = 1.0
+    """Below 1, decode only this share of the paper's tokens, by giving some questions fewer than G continuations."""
     prefix: PrefixSettings = PrefixSettings()
     clip_low: float = Field(default=0.2, ge=0, le=1)
     """ε_low of Eq. 2."""
@@ -77,7 +79,12 @@ class AlgorithmSettings(Section):
             key: value for key, value in self.method.defaults.items() if key not in self.model_fields_set
         }
         if self.method.tokens != "prefix":
-            whole = {"continuations": 0, "prefix": PrefixSettings(start=1), "suffix_weight": 0.0}
+            whole = {
+                "continuations": 0,
+                "budget": 1.0,
+                "prefix": PrefixSettings(start=1),
+                "suffix_weight": 0.0,
+            }
             for key, value in whole.items():
                 if getattr(self, key) not in (value, type(self).model_fields[key].default):
                     log.warning("algorithm.%s is not used: %s cuts no prefixes", key, self.method.title)

@@ -66,20 +66,19 @@ def cost_table(arms: list[Arm]) -> Table:
         row = {"Model": arm.model, "Method": arm.method}
         for title, key in (("Decoded tokens", "decoded_tokens"), ("Trained tokens", "trained_tokens")):
             row[title] = f"{fmean(run.total(key) for run in arm.runs):,.0f}"
+        if saved := fmean(run.total("saved_tokens") for run in arm.runs):
+            row["Saved tokens, estimated"] = f"{saved:,.0f}"
         if all(curves := [run.curve(ACCURACY, "decoded_tokens") for run in arm.runs]):
             row["Validation at equal tokens"] = percent(
                 fmean(np.interp(budget, *np.array(c).T) for c in curves)
             )
             row["Best validation"] = percent(fmean(max(y for _, y in curve) for curve in curves))
             row["Last validation"] = percent(fmean(curve[-1][1] for curve in curves))
-        if all(finishes := [run.smoothed("finish_accuracy") for run in arm.runs]):
-            levels = [y for _, y in mean_curve(finishes)]
-            row["Best finish"], row["Last finish"] = percent(max(levels)), percent(levels[-1])
         rows.append(row)
     note = (
         f"Means over seeds. Equal tokens: interpolated at {budget:,.0f} decoded, the least of any run. "
-        "Finish: how often continuations from the prefixes of right outputs are right, by tenths of the run. "
-        "Where the last is below the best by more than the chart's noise, the untrained rest is eroding."
+        "Where the last validation is below the best by more than the curve's noise, the untrained rest of the "
+        "solution may be eroding; a prefix transfer from the trained model to the untrained one tells."
     )
     return Table("Cost and erosion", note, rows)
 

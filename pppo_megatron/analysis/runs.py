@@ -60,7 +60,7 @@ class PastRun:
         return [(fmean(x for x, _ in window), fmean(y for _, y in window)) for window in reversed(windows)]
 
     def total(self, key: str) -> float:
-        return sum(row[key] for row in self.steps)
+        return sum(row.get(key, 0) for row in self.steps)
 
     def optimized_share(self) -> float | None:
         """Table 2's POT, over the steps that made an update."""

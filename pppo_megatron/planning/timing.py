@@ -17,9 +17,9 @@ def sampling_seconds(plan: Footprint, outputs: int, branches: int = 0, eta: floa
     tokens = each * (length + branches * rest)
     own_reads = each * (length * (PROMPT_TOKENS + length / 2) + branches * rest * rest / 2)
     prefix_reads = each * rest * prefix * bool(branches)
-    # Both engines hold a prefix once for all its continuations. Only the embedded one also reads it once.
+    # Both engines hold a prefix once for all its continuations. Stock SGLang reads it for each.
     embedded = rollout.engine == "embedded"
-    reads = own_reads + prefix_reads * (1 if embedded else branches)
+    reads = own_reads + prefix_reads * (1 if embedded or rollout.sglang.shared_reads else branches)
     batches = max(
         (own_reads + prefix_reads) * plan.kv_token / plan.kv_bytes,
         tokens / (rollout.embedded.max_rows if embedded else rollout.sglang.requests_per_server),
@@ -51,7 +51,8 @@ def step_seconds(plan: Footprint, eta: float) -> dict[str, float]:
     outputs = config.rollout.questions_per_step * config.algorithm.outputs
     offloaded = (parts["weights"] + parts["optimizer"]) * config.rollout.colocated
     return {
-        "sampling": sampling_seconds(plan, outputs, config.algorithm.continuations * (eta < 1), eta),
+        "sampling": sampling_seconds(plan, outputs, config.algorithm.continuations * (eta < 1), eta)
+        * config.algorithm.budget,
         "training": training_seconds(plan, outputs, eta),
         "sync": (2 * offloaded + plan.engine_weights) / HOST_BANDWIDTH,
     }

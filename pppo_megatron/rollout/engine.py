@@ -29,7 +29,7 @@ class Request:
     sampling: Sampling = Sampling()
     log_probs: bool = False
     keep: bool = False
-    """Hold each sample's KV until it is released, because it will be a parent."""
+    """Each sample will be a parent: hold its KV until it is released, or until other work needs the room."""
     parent: "Sample | None" = None
     """A kept, unreleased sample whose prompt + tokens start with `ids`. Its children run first, where it ran."""
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
+from pppo_megatron.algorithm.budget import continuation_counts
 from pppo_megatron.algorithm.groups import Continuation, Group, Output
 from pppo_megatron.algorithm.prefix import prefix_length
 from pppo_megatron.data.problem import Prompt
@@ -27,6 +28,11 @@ class Plan:
     continuations: int = 0
     eta: float = 1.0
     log_probs: bool = False
+    budget: float = 1.0
+
+    @property
+    def budgeted(self) -> bool:
+        return self.budget < 1 and self.branches > 0
 
     @property
     def branches(self) -> int:
@@ -57,59 +63,94 @@ class Sampler:
     def sample(self, prompts: list[Prompt], plan: Plan, seed: int, label: str = "sampling") -> list[Group]:
         """One graded group for each prompt, in order, on every rank."""
         mine = {number: prompts[number] for number in self.engine.share(len(prompts))}
-        shares = self.world.gather(self._sample_share(mine, plan, seed, label))
-        outputs = {number: group for share in shares for number, group in share.items()}
-        return [Group(prompt, outputs[number]) for number, prompt in enumerate(prompts)]
+        with tqdm(desc=label, total=0, leave=False, disable=None if self.world.leads else True) as bar:
+            rollout = _Rollout(self, plan, mine, bar)
+            rollout.sample_outputs(seed)
+            if plan.budgeted:
+                rollout.sample_continuations(
+                    continuation_counts(self._all(rollout.groups()), plan.branches, plan.budget)
+                )
+        return [Group(*pair) for pair in zip(prompts, self._all(rollout.groups()), strict=True)]
 
-    def _sample_share(
-        self, prompts: dict[int, Prompt], plan: Plan, seed: int, label: str
-    ) -> dict[int, list[Output]]:
-        asked: dict[Request, int] = {}
+    def _all(self, mine: dict[int, list[Output]]) -> list[list[Output]]:
+        groups = {number: group for share in self.world.gather(mine) for number, group in share.items()}
+        return [groups[number] for number in sorted(groups)]
+
+
+class _Rollout:
+    """One rank's share of a call to the sampler. Questions are known by their number."""
+
+    def __init__(self, sampler: Sampler, plan: Plan, prompts: dict[int, Prompt], bar: tqdm) -> None:
+        self.sampler, self.engine, self.plan, self.prompts, self.bar = (
+            sampler,
+            sampler.engine,
+            plan,
+            prompts,
+            bar,
+        )
+        self.asked: dict[Request, int] = {}
+        self.outputs: dict[tuple[int, int], tuple[Sample, Future[Verdict]]] = {}
+        self.branches: dict[Sample, dict[int, _Branch]] = defaultdict(dict)
+        self.unanswered = 0
+
+    def sample_outputs(self, seed: int) -> None:
+        """Without a budget, their continuations too: each is sent the moment its parent ends."""
+        plan = self.plan
         # Longest expected work first. Before a question is answered, its length is the only sign of that.
-        for number in sorted(prompts, key=lambda number: -len(prompts[number].ids)):
+        for number, prompt in sorted(self.prompts.items(), key=lambda item: -len(item[1].ids)):
             request = Request(
-                prompts[number].ids + prompts[number].opening,
+                prompt.ids + prompt.opening,
                 plan.outputs,
-                plan.max_tokens - len(prompts[number].opening),
+                plan.max_tokens - len(prompt.opening),
                 stream_seed(seed, number),
                 plan.sampling,
                 log_probs=plan.log_probs,
                 keep=plan.branches > 0,
             )
-            asked[request] = number
-            self.engine.submit(request)
+            self.asked[request] = number
+            self._submit(request)
+        self._drain(len(self.prompts) * plan.outputs * (0 if plan.budgeted else plan.branches))
 
-        outputs: dict[tuple[int, int], tuple[Sample, Future[Verdict]]] = {}
-        branches: dict[Sample, dict[int, _Branch]] = defaultdict(dict)
-        total = len(prompts) * plan.outputs * (1 + plan.branches)
-        with tqdm(desc=label, total=total, leave=False, disable=None if self.world.leads else True) as bar:
-            while total:
-                samples = self.engine.poll()
-                for sample in samples:
-                    parent = sample.request.parent
-                    number = asked[(parent or sample).request]
-                    verdict = self._grade(prompts[number], sample)
-                    if parent:
-                        branches[parent][sample.index] = _Branch(
-                            len(sample.tokens), sample.truncated, verdict
-                        )
-                    else:
-                        outputs[number, sample.index] = sample, verdict
-                        if plan.branches:
-                            self._continue(sample, plan)
-                total -= len(samples)
-                bar.update(len(samples))
-        return {
-            number: [_output(*outputs[number, i], branches, plan) for i in range(plan.outputs)]
-            for number in prompts
-        }
+    def sample_continuations(self, counts: list[int]) -> None:
+        for (number, _), (parent, _) in self.outputs.items():
+            self._continue(parent, counts[number])
+        self._drain(0)
 
-    def _continue(self, parent: Sample, plan: Plan) -> None:
-        """Eq. 8 and 9. Sent the moment the parent ends, while its KV is still there."""
-        prefix = parent.tokens[: prefix_length(plan.eta, len(parent.tokens))]
-        seed = stream_seed(parent.request.seed, parent.index)
-        ids, room = parent.request.ids + prefix, parent.request.max_tokens - len(prefix)
-        self.engine.submit(Request(ids, plan.branches, room, seed, plan.sampling, parent=parent))
+    def groups(self) -> dict[int, list[Output]]:
+        """Waits for the grades."""
+        indices = range(self.plan.outputs)
+        return {number: [self._output(*self.outputs[number, i]) for i in indices] for number in self.prompts}
+
+    def _submit(self, request: Request) -> None:
+        self.engine.submit(request)
+        self.unanswered += request.n
+
+    def _drain(self, still_to_submit: int) -> None:
+        self.bar.reset(self.unanswered + still_to_submit)
+        while self.unanswered:
+            samples = self.engine.poll()
+            for sample in samples:
+                parent = sample.request.parent
+                number = self.asked[(parent or sample).request]
+                verdict = self._grade(self.prompts[number], sample)
+                if parent:
+                    self.branches[parent][sample.index] = _Branch(
+                        len(sample.tokens), sample.truncated, verdict
+                    )
+                else:
+                    self.outputs[number, sample.index] = sample, verdict
+                    if self.plan.branches and not self.plan.budgeted:
+                        self._continue(sample, self.plan.branches)
+            self.unanswered -= len(samples)
+            self.bar.update(len(samples))
+
+    def _continue(self, parent: Sample, count: int) -> None:
+        """Eq. 8 and 9."""
+        if count:
+            prefix = parent.tokens[: prefix_length(self.plan.eta, len(parent.tokens))]
+            seed = stream_seed(parent.request.seed, parent.index)
+            ids, room = parent.request.ids + prefix, parent.request.max_tokens - len(prefix)
+            self._submit(Request(ids, count, room, seed, self.plan.sampling, parent=parent))
         self.engine.release(parent)
 
     def _grade(self, prompt: Prompt, sample: Sample) -> Future[Verdict]:
@@ -117,28 +158,24 @@ class Sampler:
         text, wrong = "", sample.truncated or not prompt.problem.answer  # whatever it says
         if not wrong:
             response = sample.request.ids[len(prompt.ids) :] + sample.tokens[:-1]
-            text = "<think>" * prompt.opens_thinking + self.decode(response)
-        return self.grader.submit(prompt.problem, text, wrong)
+            text = "<think>" * prompt.opens_thinking + self.sampler.decode(response)
+        return self.sampler.grader.submit(prompt.problem, text, wrong)
 
-
-def _output(
-    sample: Sample, graded: Future[Verdict], branches: dict[Sample, dict[int, _Branch]], plan: Plan
-) -> Output:
-    continuations = []
-    for index in range(plan.continuations):
-        length, truncated, future = (
-            branches[sample][index] if plan.branches else (0, sample.truncated, graded)
-        )
-        continuations.append(
+    def _output(self, sample: Sample, graded: Future[Verdict]) -> Output:
+        branches = [branch for _, branch in sorted(self.branches[sample].items())]
+        if not self.plan.branches:
+            branches = [_Branch(0, sample.truncated, graded)] * self.plan.continuations
+        continuations = [
             Continuation(length, future.result().correct, truncated, future.result().exhausted)
+            for length, truncated, future in branches
+        ]
+        cut, verdict = prefix_length(self.plan.eta, len(sample.tokens)), graded.result()
+        return Output(
+            sample.tokens,
+            cut,
+            verdict.correct,
+            sample.truncated,
+            verdict.exhausted,
+            sample.log_probs,
+            continuations,
         )
-    cut, verdict = prefix_length(plan.eta, len(sample.tokens)), graded.result()
-    return Output(
-        sample.tokens,
-        cut,
-        verdict.correct,
-        sample.truncated,
-        verdict.exhausted,
-        sample.log_probs,
-        continuations,
-    )

@@ -11,21 +11,25 @@ import torch
 import torch.nn.functional as F
 from filelock import FileLock
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.nn.utils.rnn import pad_sequence
 from tqdm import trange
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from pppo_megatron.model.hf_files import write_weights
-from pppo_megatron.toy import task
+from pppo_megatron.toy import task as planted
 
 log = logging.getLogger(__name__)
 
 SEED, PROBLEMS, WARM_STEPS, BATCH = 0, 5000, 2000, 64
 END, UNKNOWN = "<end>", "<unknown>"
-VOCABULARY = {word: number for number, word in enumerate([*task.WORDS, END, UNKNOWN])}
+VOCABULARY = {word: number for number, word in enumerate([*planted.WORDS, END, UNKNOWN])}
 
 
-def make_toy_task(folder: Path) -> None:
-    """The model comes last and appears at once, so that it marks the folder as complete."""
+def make_toy_task(folder: Path, task: Any = planted) -> None:
+    """The model comes last and appears at once, so that it marks the folder as complete.
+
+    Another `task` needs the same four functions, the same words, and questions of one length.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         if (folder / "model").exists():
@@ -41,7 +45,7 @@ def make_toy_task(folder: Path) -> None:
         model = AutoModelForCausalLM.from_config(toy_config())
         threads = torch.get_num_threads()
         torch.set_num_threads(1)  # at this size, threads mostly wait for each other
-        _warm_start(model, set(problems), rng, WARM_STEPS)
+        _warm_start(model, task, set(problems), rng, WARM_STEPS)
         torch.set_num_threads(threads)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             draft = Path(scratch) / "model"
@@ -74,16 +78,17 @@ def toy_config() -> Any:
     )
 
 
-def _warm_start(model: Any, unseen: set[task.Digits], rng: random.Random, steps: int) -> None:
+def _warm_start(model: Any, task: Any, unseen: set[planted.Digits], rng: random.Random, steps: int) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3, betas=(0.9, 0.98), weight_decay=0.1, fused=True)
     rate = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda s: min((s + 1) / 50, 1, 3 * (1 - s / steps)))
     for _ in trange(steps, desc="warm start", leave=False, disable=None):
         batch = [digits for _ in range(BATCH) if (digits := task.draw_digits(rng)) not in unseen]
         texts = [f"{task.question(digits)} {task.demonstration(digits, rng)} {END}" for digits in batch]
-        ids = torch.tensor([[VOCABULARY[word] for word in text.split()] for text in texts])
+        rows = [torch.tensor([VOCABULARY[word] for word in text.split()]) for text in texts]
+        ids = pad_sequence(rows, batch_first=True, padding_value=VOCABULARY[UNKNOWN])
         asked = len(task.question(batch[0]).split())
         logits = model(ids[:, :-1], use_cache=False).logits[:, asked - 1 :]
-        F.cross_entropy(logits.mT, ids[:, asked:]).backward()
+        F.cross_entropy(logits.mT, ids[:, asked:], ignore_index=VOCABULARY[UNKNOWN]).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

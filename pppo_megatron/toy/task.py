@@ -28,10 +28,10 @@ def answer(digits: Digits) -> int:
     return (max(digits[:3]) + sum(digits[3:])) % 10
 
 
-def demonstration(digits: Digits, rng: random.Random) -> str:
+def demonstration(digits: Digits, rng: random.Random, slip: float = SLIP) -> str:
     total = rng.choice(digits[:3])
     text = str(total)
     for term in digits[3:]:
-        total = rng.randrange(10) if rng.random() < SLIP else (total + term) % 10
+        total = rng.randrange(10) if rng.random() < slip else (total + term) % 10
         text += f" + {term} = {total}"
     return f"{text} </think> Answer: {total}"

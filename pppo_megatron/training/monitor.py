@@ -10,10 +10,12 @@ from typing import Any
 
 from tqdm import tqdm
 
+from pppo_megatron.algorithm.budget import round_tokens
 from pppo_megatron.algorithm.groups import Continuation, Group, Output
 from pppo_megatron.algorithm.rewards import reward
 from pppo_megatron.config import Config
 from pppo_megatron.errors import InputError
+from pppo_megatron.rollout.sampler import Plan
 from pppo_megatron.training.folder import RunFolder
 
 SHOWN = {
@@ -21,6 +23,7 @@ SHOWN = {
     "accuracy": "right {:.1%}",
     "eta": "η {:.0%}",
     "truncation_rate": "cut off {:.0%}",
+    "saved_share": "saved {:.0%}",
     "entropy": "entropy {:.2f}",
     "kl": "KL {:.2g}",
     "grad_norm": "grad {:.2g}",
@@ -33,7 +36,7 @@ SHOWN = {
 }
 
 
-def rollout_metrics(groups: list[Group]) -> dict[str, float]:
+def rollout_metrics(groups: list[Group], plan: Plan) -> dict[str, float]:
     outputs = [output for group in groups for output in group.outputs]
     continuations = [continuation for output in outputs for continuation in output.continuations]
     samples: list[Output | Continuation] = [*outputs, *continuations]
@@ -51,6 +54,11 @@ def rollout_metrics(groups: list[Group]) -> dict[str, float]:
         "questions": len(groups),
         "kept_questions": sum(group.kept for group in groups),
     }
+    if plan.budgeted:  # an estimate, as what was not sampled has no length
+        saved = sum(
+            (plan.branches - len(g.outputs[0].continuations)) * round_tokens(g.outputs) for g in groups
+        )
+        metrics |= {"saved_tokens": saved, "saved_share": saved / (saved + metrics["decoded_tokens"])}
     if not groups[0].prompt.problem.answer:
         del metrics["accuracy"]
     # These openings are known to allow a right answer, so a fall here points at the untrained rest.

@@ -71,7 +71,7 @@ class EmbeddedEngine:
     def submit(self, request: Request) -> None:
         check_request(request, self.decoder.config.vocab_size, self.context)
         waiting = _Waiting(request, np.random.default_rng(request.seed))
-        if request.parent is None:
+        if request.parent is None or not self._kept[request.parent]:
             self._waiting.append(waiting)
             return
         for segment in self._kept[request.parent]:
@@ -147,7 +147,7 @@ class EmbeddedEngine:
             request, pages = waiting.request, self._row_pages(waiting.request)
             prefix_pages = 0 if waiting.prefix else self.pool.pages_for(len(request.ids) - 1)
             samples_alike = not self._running or self._running[0].request.sampling == request.sampling
-            if pages + prefix_pages > self.pool.free or not samples_alike:
+            if not (samples_alike and self._make_room(pages + prefix_pages)):
                 return
             if waiting.prefix is None:
                 waiting.prefix = self.pool.store(self.decoder.prefill(request.ids)[:, :, :, :-1])
@@ -161,6 +161,16 @@ class EmbeddedEngine:
             if waiting.started == request.n:
                 self.pool.drop(waiting.prefix)
                 self._waiting.popleft()
+
+    def _make_room(self, pages: int) -> bool:
+        """Parents that still await their children give way, the oldest first. Their prefixes are prefilled again."""
+        for sample, segments in self._kept.items():
+            if pages <= self.pool.free:
+                break
+            self._kept[sample] = []
+            for segment in segments:
+                self.pool.drop(segment)
+        return pages <= self.pool.free
 
     def _row_pages(self, request: Request) -> int:
         if request.keep:
