@@ -1,12 +1,10 @@
-"""A recipe with overrides becomes typed settings, or a message that names what is wrong."""
+"""The settings of each command, and recipes."""
 
-import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-import yaml
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import Field, model_validator
 
 from pppo_megatron.algorithm.settings import AlgorithmSettings
 from pppo_megatron.analysis.benchmarks import OPEN_BENCHMARKS
@@ -15,6 +13,7 @@ from pppo_megatron.data.settings import DataSettings, FormatSettings
 from pppo_megatron.errors import InputError
 from pppo_megatron.grading.settings import GradingSettings
 from pppo_megatron.model.settings import ModelSettings, ParallelSettings
+from pppo_megatron.parsing import flatten, load_settings, read_yaml
 from pppo_megatron.rollout.settings import RolloutSettings, ValidationSettings
 from pppo_megatron.section import Section
 from pppo_megatron.training.settings import CheckpointSettings, LoggingSettings, OptimizerSettings
@@ -116,62 +115,17 @@ class ProbeConfig(EvalConfig):
     probe: ProbeSettings = ProbeSettings()
 
 
-class _TextLoader(yaml.BaseLoader):
-    """Leaves scalars as text for the settings' types to read. YAML's own guesses turn `010` into 8."""
-
-    def construct_scalar(self, node: Any) -> Any:
-        return (
-            None if node.style is None and node.value in ("null", "~", "") else super().construct_scalar(node)
-        )
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        if twice := [key for key in keys if keys.count(key) > 1]:
-            raise yaml.MarkedYAMLError(problem=f"{twice[0]} is given twice", problem_mark=node.start_mark)
-        return super().construct_mapping(node, deep)
-
-
 def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
     """`recipe` is a YAML file or a shipped recipe's name."""
     path = Path(recipe) if Path(recipe).is_file() else RECIPES / f"{recipe}.yaml"
     if not path.is_file():
         shipped = ", ".join(sorted(path.stem for path in RECIPES.glob("*.yaml")))
         raise InputError(f"{recipe!r} is neither a file nor a shipped recipe ({shipped})")
-    values = parse_yaml(path.read_bytes(), str(path))
-    if not isinstance(values, dict):
-        raise InputError(f"{path} must hold settings as `key: value` lines")
-    values = dict(flatten(values))
+    values = dict(flatten(read_yaml(path)))
     chosen = dict(override.partition("=")[::2] for override in overrides).get("algorithm.name")
     if chosen and values.get("algorithm.name", chosen) != chosen:  # the recipe's values suit another method
         values = {key: value for key, value in values.items() if not key.startswith(OF_THE_METHOD)}
     return load_settings(Config, overrides, values)
-
-
-def load_settings[S: Section](
-    kind: type[S], overrides: Sequence[str], values: dict[str, Any] | None = None
-) -> S:
-    """`values`, whose keys may be dotted, with each `key=value` of `overrides` set in turn."""
-    pairs = list(flatten(values or {}))
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals:
-            raise InputError(f"{override!r} is not of the form key=value")
-        pairs.append((key, parse_yaml(text, key) if text.startswith("[") or text == "null" else text))
-    known, nested = dict(fields(kind)), _empty_sections(kind)
-    for key, value in pairs:
-        if key not in known:
-            if value is None and any(name.startswith(f"{key}.") for name in known):
-                continue  # a section with nothing under it
-            raise InputError(f"unknown setting {key!r}{_suggestion(key, list(known))}")
-        *sections, name = key.split(".")
-        section = nested
-        for part in sections:
-            section = section[part]
-        section[name] = value
-    try:
-        return kind.model_validate(nested)
-    except ValidationError as error:
-        raise InputError("; ".join(map(_complaint, error.errors()))) from None
 
 
 def changed_meaning(before: Config, now: Config) -> list[str]:
@@ -179,54 +133,3 @@ def changed_meaning(before: Config, now: Config) -> list[str]:
     old, new = (dict(flatten(config.model_dump(mode="json"))) for config in (before, now))
     changed = (key for key in new if old[key] != new[key] and not key.startswith(MAY_CHANGE_ON_RESUME))
     return [f"{key} was {old[key]!r} and is now {new[key]!r}" for key in changed]
-
-
-def flatten(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        yield from (
-            flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
-        )
-
-
-def fields(kind: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every setting's dotted name, with its declaration."""
-    for name, field in kind.model_fields.items():
-        section = _sections(kind).get(name)
-        yield from fields(section, f"{prefix}{name}.") if section else [(prefix + name, field)]
-
-
-def _sections(kind: type[BaseModel]) -> dict[str, type[Section]]:
-    types = {name: field.annotation for name, field in kind.model_fields.items()}
-    return {name: t for name, t in types.items() if isinstance(t, type) and issubclass(t, Section)}
-
-
-def _empty_sections(kind: type[BaseModel]) -> dict[str, Any]:
-    return {name: _empty_sections(section) for name, section in _sections(kind).items()}
-
-
-def parse_yaml(text: str | bytes, source: str) -> Any:
-    try:
-        return yaml.load(text, _TextLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{source} is not valid YAML: {error}") from None
-
-
-def _suggestion(key: str, known: list[str]) -> str:
-    below = [name for name in known if name.startswith(f"{key}.")]
-    same_ending = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
-    close = (
-        below
-        or difflib.get_close_matches(key, known, 1, 0.85)
-        or same_ending
-        or difflib.get_close_matches(key, known, 1)
-    )
-    return f"; did you mean {' or '.join(close)}?" if close else ""
-
-
-def _complaint(error: Any) -> str:
-    key, message = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
-    if error["type"] == "missing":
-        return f"{key} must be set"
-    if isinstance(error["input"], dict):
-        return f"{key}: {message}" if key else message
-    return f"{key}={error['input']}: {message}"

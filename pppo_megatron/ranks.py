@@ -25,9 +25,7 @@ GRACE_SECONDS = 10
 
 
 def local_ranks(parallel: ParallelSettings, gpus: int) -> int:
-    """As the layout says. Where it leaves `data` open, as many copies as fit on `gpus`."""
-    copy = parallel.tensor * parallel.pipeline
-    ranks = copy * (parallel.data or max(gpus // copy, -(-parallel.expert // parallel.tensor)))
+    ranks = parallel.ranks(gpus)
     if torch.cuda.is_available() and ranks > gpus:
         raise InputError(f"the parallel settings need {ranks} GPUs, and this machine has {gpus} for training")
     return ranks

@@ -175,8 +175,10 @@ class Run:
                 pass
 
 
-def _cause(error: BaseException) -> BaseException:
-    """A failed distributed save wraps each rank's own error, with its traceback."""
+def _cause(error: BaseException) -> str:
+    """A distributed save wraps each rank's own error, and torch's archive writer replaces the system's."""
     if isinstance(error, CheckpointException):
         error = next(iter(error.failures.values()))[0]
-    return error.__context__ or error
+    while error.__context__ and not isinstance(error, OSError):
+        error = error.__context__
+    return str(error) if isinstance(error, OSError) else f"{error}; is the disk full?"

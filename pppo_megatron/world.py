@@ -83,7 +83,10 @@ def joined_world() -> Iterator[World]:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     else:
         patience = timedelta(hours=1)  # NCCL's own ten minutes could run out during a large save
-        dist.init_process_group(backend, env.get("PPPO_RENDEZVOUS"), patience, world_size=size, rank=rank)
+        try:
+            dist.init_process_group(backend, env.get("PPPO_RENDEZVOUS"), patience, world_size=size, rank=rank)
+        except dist.DistError as error:  # such as a port in use
+            raise RunError(f"the ranks cannot meet: {str(error).splitlines()[0]}") from error
     control: Any = dist.new_group(backend="gloo", timeout=timedelta(days=2))
     try:
         yield World(device, rank, size, int(env.get("LOCAL_RANK", 0)), local_size, control)

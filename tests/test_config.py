@@ -97,8 +97,12 @@ def test_a_bad_setting_is_named(recipe, capsys, override, message):
         (MINIMAL + "model:\n  dtype: float32", "model is given twice"),
         (MINIMAL + "\tsteps: 3", "line 6"),
         ("steps: " + "[" * 5000, "not valid YAML"),
+        ("a: &a [x, x]\nsteps: [*a, *a]", "an alias may stand only for a single value"),
+        (MINIMAL + "#" * 2**18, "over the limit of 256 KiB"),
+        (MINIMAL + "optimizer:\n  lr:\xa01e-6", "optimizer is a section.*no-break space"),
+        (MINIMAL + "steps:", "steps has no value"),
     ],
-    ids=["empty", "incomplete", "repeated", "tab", "nested"],
+    ids=["empty", "incomplete", "repeated", "tab", "nested", "alias", "huge", "no-break space", "no value"],
 )
 def test_a_bad_recipe_is_named(recipe, text, message):
     with pytest.raises(InputError, match=message):

@@ -18,13 +18,13 @@ from transformers import AutoModelForCausalLM
 
 from pppo_megatron import cli
 from pppo_megatron.algorithm.settings import AlgorithmSettings
-from pppo_megatron.model import convert
 from pppo_megatron.model.build import build_model, start_parallel
 from pppo_megatron.model.cpu import megatron_device
 from pppo_megatron.model.loading import load_model
 from pppo_megatron.model.settings import ModelSettings, ParallelSettings
 from pppo_megatron.model.shards import export_weights
 from pppo_megatron.model.source import model_folder
+from pppo_megatron.training import convert
 from pppo_megatron.training.settings import OptimizerSettings
 from pppo_megatron.training.step import learn
 

@@ -51,7 +51,7 @@ def test_the_table_holds_the_published_shapes(shared_data, path):
         ("qwen3-14b", "rollout.sglang.tensor_parallel=5", "heads"),
         ("qwen3-4b", "rollout.sglang.placement=disaggregated", "do not fit on a node"),
         ("qwen3-32b", "parallel.tensor=1 parallel.data=1", "training needs"),
-        ("qwen3-32b", "rollout.engine=embedded", "training needs"),
+        ("qwen3-32b", "rollout.engine=embedded", "weight sync needs"),
         ("qwen3-235b-a22b", "rollout.sglang.tensor_parallel=4", "weight sync needs"),
         ("qwen3-0.6b", "model.path=Qwen/Qwen3-235B-A22B", "training needs"),
     ],

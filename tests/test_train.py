@@ -3,8 +3,11 @@
 import errno
 import json
 import os
+import re
+import resource
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -204,6 +207,48 @@ def test_a_full_disk_loses_no_checkpoint(small_run, tmp_path, monkeypatch, capsy
     assert "No space left on device" in capsys.readouterr().err.splitlines()[-1]
     assert os.listdir(tmp_path / "run/checkpoints") == ["step-000002"]
     assert main(["train", *small_run]) == 0
+
+
+@pytest.mark.parametrize("kib", [1, 200, 600])
+def test_a_write_that_the_system_refuses_is_one_message_and_the_run_goes_on_later(small_run, capsys, kib):
+    """These limits stop the settings, the exported weights and the checkpoint."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (kib * 1024, before[1]))
+    try:
+        assert main(["train", *small_run, "steps=1"]) == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    errors = capsys.readouterr().err
+    assert "Traceback" not in errors and re.search("File too large|is the disk full", errors.splitlines()[-1])
+    assert main(["train", *small_run, "steps=1"]) == 0
+
+
+def test_a_port_in_use_is_one_message(small_run, monkeypatch, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        for name, value in {
+            "RANK": 0,
+            "WORLD_SIZE": 2,
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": port,
+        }.items():
+            monkeypatch.setenv(name, str(value))
+        assert main(["train", *small_run]) == 1
+    assert re.search(f"cannot meet.*{port}.*in use", capsys.readouterr().err)
+
+
+def test_a_model_folders_own_code_is_never_run(small_run, toy_task, tmp_path):
+    model = shutil.copytree(toy_task / "model", tmp_path / "model")
+    (model / "theirs.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    classes = {
+        "AutoConfig": "theirs.A",
+        "AutoModelForCausalLM": "theirs.B",
+        "AutoTokenizer": ["theirs.C"] * 2,
+    }
+    for path in (model / "config.json", model / "tokenizer_config.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"auto_map": classes}))
+    assert main(["train", *small_run, f"model.path={model}", "steps=1"]) == 0
+    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize(

@@ -60,8 +60,7 @@ def weights(trainer):
 
 
 def on_ranks(layout, check, *arguments):
-    parallel = ParallelSettings(**layout)
-    ranks = parallel.tensor * parallel.pipeline * (parallel.data or -(-parallel.expert // parallel.tensor))
+    ranks = ParallelSettings(**layout).ranks()
     if 0 < torch.cuda.device_count() < ranks:
         pytest.skip(f"this layout needs {ranks} GPUs")
     run_ranks(lambda: ranks, check, layout, *arguments)
@@ -169,6 +168,7 @@ def check_waits(world, layout):
     hf, found = tiny_model(), []
     trainer = make_trainer(world, hf, optimizer=OptimizerSettings())
     rows = prefix_rows(random_groups(hf, 4, ETA, TEMPERATURE))
+    trainer.update(rows, OBJECTIVE)  # the first also sets things up
     for some in (rows[:1], rows):
         waits = HostWaits(uploads=False)
         waits.around(trainer.update)(some, OBJECTIVE)

@@ -3,7 +3,8 @@
 import json
 from itertools import groupby
 
-from pppo_megatron.config import Config, fields
+from pppo_megatron.config import Config
+from pppo_megatron.parsing import fields
 
 INTRODUCTION = """\
 # Settings

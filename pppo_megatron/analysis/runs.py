@@ -10,8 +10,9 @@ from typing import Any
 from pppo_megatron.algorithm.settings import AlgorithmSettings
 from pppo_megatron.analysis.charts import Points
 from pppo_megatron.analysis.results import Evaluation
-from pppo_megatron.config import MAY_CHANGE_ON_RESUME, flatten, load_config
+from pppo_megatron.config import MAY_CHANGE_ON_RESUME, load_config
 from pppo_megatron.errors import InputError
+from pppo_megatron.parsing import flatten
 from pppo_megatron.training.checkpoints import saved_steps
 from pppo_megatron.training.folder import RunFolder
 

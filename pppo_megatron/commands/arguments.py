@@ -1,6 +1,12 @@
 """Arguments that several commands take."""
 
+import re
 from argparse import ArgumentParser
+from pathlib import Path
+
+
+def is_setting(word: str) -> bool:
+    return bool(re.match(r"[\w.]+=", word)) and not Path(word).is_file()
 
 
 def add_recipe(parser: ArgumentParser) -> None:

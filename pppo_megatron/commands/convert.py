@@ -10,6 +10,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from pppo_megatron.model.convert import convert
+    from pppo_megatron.training.convert import convert
 
     convert(arguments.source, arguments.target, arguments.to and arguments.to == "mcore")

@@ -4,9 +4,9 @@ import json
 from argparse import ArgumentParser, Namespace
 
 from pppo_megatron.commands.arguments import add_overrides
-from pppo_megatron.config import load_settings
 from pppo_megatron.data.reading import read_problems
 from pppo_megatron.data.settings import DataSettings
+from pppo_megatron.parsing import load_settings
 
 SHOWN = 3
 

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from pppo_megatron.analysis.benchmarks import BENCHMARKS
-from pppo_megatron.config import EvalConfig, load_config, load_settings
+from pppo_megatron.commands.arguments import is_setting
+from pppo_megatron.config import EvalConfig, load_config
 from pppo_megatron.errors import InputError
+from pppo_megatron.parsing import load_settings
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -24,8 +26,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
 
 
+def read_config(arguments: Namespace) -> EvalConfig:
+    return read_arguments(EvalConfig, arguments, tuple(BENCHMARKS), "eval")
+
+
 def run(arguments: Namespace) -> None:
-    config = read_arguments(EvalConfig, arguments, tuple(BENCHMARKS), "eval")
+    config = read_config(arguments)
 
     from pppo_megatron.analysis.evaluation import evaluate_model
 
@@ -35,7 +41,7 @@ def run(arguments: Namespace) -> None:
 def read_arguments[C: EvalConfig](
     kind: type[C], arguments: Namespace, usual: Sequence[str], command: str
 ) -> C:
-    overrides = [word for word in arguments.words if re.match(r"[\w.]+=", word) and not Path(word).is_file()]
+    overrides = [word for word in arguments.words if is_setting(word)]
     values: dict[str, Any] = {
         "model.path": arguments.model,
         "output_dir": f"runs/{command}/{re.sub(r'[^\w.-]+', '-', arguments.model).strip('.-')}",

@@ -9,13 +9,14 @@ from typing import Literal
 from pydantic import BaseModel, StrictStr, ValidationError
 
 from pppo_megatron.commands.arguments import add_overrides
-from pppo_megatron.config import load_settings
 from pppo_megatron.data.problem import Problem
+from pppo_megatron.data.tables import bounded_lines
 from pppo_megatron.errors import InputError
 from pppo_megatron.grading.choice import letter
 from pppo_megatron.grading.extraction import MAX_ANSWER
 from pppo_megatron.grading.pool import Grader
 from pppo_megatron.grading.settings import GradingSettings
+from pppo_megatron.parsing import load_settings
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ def grade_file(file: str, settings: GradingSettings) -> None:
 def _read(file: str, check_gold: bool) -> Iterator[_Row]:
     try:
         with open(file, encoding="utf-8-sig") as lines:
-            for number, line in enumerate(lines, 1):
+            for number, line in enumerate(bounded_lines(lines), 1):
                 if line.strip():
                     yield _parse(line, f"{file}, line {number}", check_gold)
     except OSError as error:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pppo_megatron.commands.arguments import is_setting
 from pppo_megatron.config import Config, load_config
 from pppo_megatron.errors import InputError
 from pppo_megatron.launch.jobs import exit_as, follow
@@ -52,7 +53,7 @@ def run(arguments: Namespace) -> None:
     configs = [] if other else _configs(words, arguments.each)
     if cluster and cluster.ssh_host:
         flags = ["--dry-run"] * arguments.dry_run + ["--detach"] * arguments.detach
-        recipes = [] if other else [word for word in words if not _is_setting(word) and Path(word).is_file()]
+        recipes = [] if other else [word for word in words if not is_setting(word) and Path(word).is_file()]
         return forward(cluster, "launch", [*words, *flags, *(f"--each={e}" for e in arguments.each)], recipes)
     if not importlib.util.find_spec("nemo_run"):
         raise InputError("launching needs NeMo-Run: install this package with its `launch` extra")
@@ -61,11 +62,9 @@ def run(arguments: Namespace) -> None:
             "there is no sbatch here: launch on a login node, or set ssh_host in the cluster file"
         )
 
-    from pppo_megatron.launch.kinds import conversion, evaluation, training
+    from pppo_megatron.launch.kinds import training
 
-    works = [training(config, cluster) for config in configs]
-    if other:
-        works = [(conversion if words[0] == "convert" else evaluation)(words, cluster)]
+    works = [_other_work(words, cluster)] if other else [training(config, cluster) for config in configs]
     if arguments.dry_run:
         for work in works:
             _rehearse(work, cluster)
@@ -73,13 +72,21 @@ def run(arguments: Namespace) -> None:
         _launch(works, cluster, arguments.detach)
 
 
-def _is_setting(word: str) -> bool:
-    return bool(re.match(r"[\w.]+=", word)) and not Path(word).is_file()
+def _other_work(words: list[str], cluster: Cluster | None) -> "Work":
+    from pppo_megatron.launch.kinds import conversion, evaluation
+
+    command = importlib.import_module(f"pppo_megatron.commands.{words[0]}")
+    parser = ArgumentParser(prog=f"pppo launch {words[0]}")
+    command.add_arguments(parser)
+    arguments = parser.parse_intermixed_args(words[1:])
+    if words[0] == "convert":
+        return conversion(words, arguments.source, arguments.target, cluster)
+    return evaluation(words, arguments.model, command.read_config(arguments), cluster)
 
 
 def _configs(words: list[str], sweeps: list[str]) -> list[Config]:
-    overrides = [word for word in words if _is_setting(word)]
-    if not (recipes := [word for word in words if not _is_setting(word)]):
+    overrides = [word for word in words if is_setting(word)]
+    if not (recipes := [word for word in words if not is_setting(word)]):
         raise InputError("name a recipe to launch")
     configs = [config for recipe in recipes for config in _sweep(recipe, overrides, sweeps)]
     folders = [Path(config.output_dir).expanduser().resolve() for config in configs]
@@ -89,7 +96,7 @@ def _configs(words: list[str], sweeps: list[str]) -> list[Config]:
 
 
 def _sweep(recipe: str, overrides: list[str], sweeps: list[str]) -> Iterator[Config]:
-    if odd := [sweep for sweep in sweeps if not _is_setting(sweep)]:
+    if odd := [sweep for sweep in sweeps if not is_setting(sweep)]:
         raise InputError(f"--each {odd[0]} is not of the form key=a,b")
     axes = [
         [f"{key}={value}" for value in values.split(",")] for key, values in (s.split("=", 1) for s in sweeps)

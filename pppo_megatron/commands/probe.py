@@ -8,8 +8,12 @@ from pppo_megatron.config import ProbeConfig
 __all__ = ["add_arguments", "run"]
 
 
+def read_config(arguments: Namespace) -> ProbeConfig:
+    return read_arguments(ProbeConfig, arguments, ["aime24"], "probe")
+
+
 def run(arguments: Namespace) -> None:
-    config = read_arguments(ProbeConfig, arguments, ["aime24"], "probe")
+    config = read_config(arguments)
 
     from pppo_megatron.analysis.probes import probe_model
 

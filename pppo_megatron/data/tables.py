@@ -112,7 +112,7 @@ def _arrow_table(schema: Any, batches: Iterable[Any]) -> Table:
     return Table(flatten(schema.empty_table()).column_names, select)
 
 
-def _lines(file: TextIO) -> Iterator[str]:
+def bounded_lines(file: TextIO) -> Iterator[str]:
     while line := file.readline(MAX_LINE_CHARACTERS + 1):
         if len(line) > MAX_LINE_CHARACTERS:
             raise InputError(f"a line is over the limit of {MAX_LINE_CHARACTERS:,} characters.")
@@ -120,7 +120,7 @@ def _lines(file: TextIO) -> Iterator[str]:
 
 
 def _csv_table(file: TextIO, suffix: str) -> Table:
-    first = next((line for line in _lines(file) if line.strip(' \t\n,;"')), "")
+    first = next((line for line in bounded_lines(file) if line.strip(' \t\n,;"')), "")
     if not first:
         raise InputError("it holds no rows.")
     try:
@@ -152,7 +152,7 @@ def _csv_table(file: TextIO, suffix: str) -> Table:
 
 def _csv_rows(file: TextIO, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
-    reader = csv.reader(_lines(file), delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(bounded_lines(file), delimiter=delimiter, skipinitialspace=True, strict=True)
     line = 1
     try:
         for row in reader:
@@ -163,7 +163,7 @@ def _csv_rows(file: TextIO, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _json_table(file: TextIO, suffix: str) -> Table:
-    texts = [file.read()] if suffix == ".json" else _lines(file)
+    texts = [file.read()] if suffix == ".json" else bounded_lines(file)
     rows = (row for line, text in enumerate(texts, 1) for row in _json_rows(text, line))
     head = list(islice(rows, BATCH_ROWS))
     columns = list(dict.fromkeys(chain.from_iterable(head)))

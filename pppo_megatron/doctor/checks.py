@@ -89,7 +89,7 @@ def _set_up(config: Config) -> dict[str, str]:
         if gpus
         else "CPU, gloo",
         "layers": layers,
-        "cross-entropy": backends.row_kernel(model).__name__.removesuffix("_rows"),
+        "cross-entropy": backends.row_kernel(model).__name__.removesuffix("_rows").replace("_", " ").title(),
         "Adam": Adam.__module__.partition(".")[0],
         "gradient fusion": "apex" if backends.uses_apex_fusion(model) else "none",
         "engine": f"{config.rollout.engine}, {model.dtype}",

@@ -1,27 +1,24 @@
 """Training, evaluation and conversion, each as work for a cluster."""
 
 import json
-from argparse import ArgumentParser
 from pathlib import Path
 
 import torch
 import yaml
 
-from pppo_megatron.analysis.benchmarks import BENCHMARKS
 from pppo_megatron.analysis.evaluation import Subject
-from pppo_megatron.commands import convert
-from pppo_megatron.commands import eval as eval_command
-from pppo_megatron.config import Config, EvalConfig, ProbeConfig, load_settings
+from pppo_megatron.config import Config, EvalConfig, ProbeConfig
 from pppo_megatron.errors import InputError
 from pppo_megatron.inputs import read_inputs
 from pppo_megatron.launch.settings import Cluster
 from pppo_megatron.launch.work import Work, place, sglang_python
-from pppo_megatron.model.convert import refuse_if_taken
 from pppo_megatron.model.layout import check_layout
 from pppo_megatron.model.source import model_folder, read_config
+from pppo_megatron.parsing import load_settings
 from pppo_megatron.planning.plan import plan_text
 from pppo_megatron.planning.shapes import model_config
 from pppo_megatron.rollout.settings import RolloutSettings
+from pppo_megatron.training.convert import refuse_if_taken
 from pppo_megatron.training.folder import RunFolder
 from pppo_megatron.world import World
 
@@ -29,17 +26,17 @@ from pppo_megatron.world import World
 def training(config: Config, cluster: Cluster | None) -> Work:
     """With no cluster, `pppo train` fits the run to this machine by itself."""
     parallel, folder = config.parallel, RunFolder(config.output_dir)
-    copy, fewest = parallel.tensor * parallel.pipeline, -(-parallel.expert // parallel.tensor)
-    data = parallel.data or max(cluster.gpus_per_node // copy if cluster else 0, fewest)
-    check_layout(parallel, model_config(config), copy * data)
-    task = place(["train"], config.rollout, copy * data, folder.path, cluster)
+    gpus = cluster.gpus_per_node if cluster else 0
+    ranks, data = parallel.ranks(gpus), parallel.copies(gpus)
+    check_layout(parallel, model_config(config), ranks)
+    task = place(["train"], config.rollout, ranks, folder.path, cluster)
     task.last_checkpoint = folder.checkpoint(config.steps).absolute()
     changes = sglang_python(config.rollout, cluster) + [f"parallel.data={data}"] * bool(cluster)
     config = load_settings(Config, changes, config.model_dump(mode="json"))
 
     def stage() -> None:
         folder.saved_progress(config)
-        read_inputs(config, copy * data)
+        read_inputs(config, ranks)
 
     try:
         plan = plan_text(config)
@@ -50,13 +47,8 @@ def training(config: Config, cluster: Cluster | None) -> Work:
     return Work(folder.path.name, task, sources, folder.path, stage, folder.checkpoints, plan, settings)
 
 
-def evaluation(words: list[str], cluster: Cluster | None) -> Work:
-    """Also a probe."""
-    parser = ArgumentParser(prog=f"pppo launch {words[0]}")
-    eval_command.add_arguments(parser)
-    arguments = parser.parse_intermixed_args(words[1:])
-    kind, usual = (ProbeConfig, ["aime24"]) if words[0] == "probe" else (EvalConfig, list(BENCHMARKS))
-    config = eval_command.read_arguments(kind, arguments, usual, words[0])
+def evaluation(words: list[str], named: str, config: EvalConfig, cluster: Cluster | None) -> Work:
+    """Also a probe. `words` are the command's, and `named` is its model, which may be a run's folder."""
     finisher = config.probe.finisher if isinstance(config, ProbeConfig) else None
     models, output = [config.model.path, *filter(None, [finisher])], Path(config.output_dir).expanduser()
     ranks = cluster.gpus_per_node if cluster and config.rollout.engine == "embedded" else 1
@@ -68,23 +60,20 @@ def evaluation(words: list[str], cluster: Cluster | None) -> Work:
         for model in models:
             Subject(model, config, World(torch.device("cpu")))
 
-    sources = list(dict.fromkeys([arguments.model, *models, *_other_sources(config)]))
+    sources = list(dict.fromkeys([named, *models, *_other_sources(config)]))
     return Work(words[0], task, sources, output, stage, output / "samples")
 
 
-def conversion(words: list[str], cluster: Cluster | None) -> Work:
+def conversion(words: list[str], source: str, folder: str, cluster: Cluster | None) -> Work:
     """It needs no GPU, but asks for one, as a cluster file may give CPUs and memory by the GPU."""
-    parser = ArgumentParser(prog="pppo launch convert")
-    convert.add_arguments(parser)
-    arguments = parser.parse_intermixed_args(words[1:])
-    target = Path(arguments.target).expanduser()
+    target = Path(folder).expanduser()
 
     def stage() -> None:
         refuse_if_taken(target.resolve())
-        read_config(model_folder(arguments.source))
+        read_config(model_folder(source))
 
     task = place(words, RolloutSettings(), 1, target, cluster)
-    return Work("convert", task, [arguments.source], target.parent, stage)
+    return Work("convert", task, [source], target.parent, stage)
 
 
 def _other_sources(config: Config | EvalConfig) -> list[str]:

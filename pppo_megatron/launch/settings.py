@@ -7,8 +7,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from pppo_megatron.config import load_settings, parse_yaml
 from pppo_megatron.errors import InputError
+from pppo_megatron.parsing import load_settings, read_yaml
 from pppo_megatron.section import Section
 
 OUR_OPTIONS = (
@@ -71,9 +71,8 @@ class Cluster(Section):
 def load_cluster(path: str) -> Cluster:
     if not Path(path).is_file():
         raise InputError(f"there is no cluster file {path!r}; launch/clusters/h100.yaml is an example")
+    values = read_yaml(Path(path))
     try:
-        if not isinstance(values := parse_yaml(Path(path).read_bytes(), "it"), dict):
-            raise InputError("it must hold settings as `key: value` lines")
         return load_settings(Cluster, [], values)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

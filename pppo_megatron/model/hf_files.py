@@ -43,6 +43,13 @@ class HfWeights:
         return self._files[name].get_tensor(name)
 
 
+def write_file(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:  # such as a full disk
+        raise OSError(f"{path}: {error}") from None
+
+
 def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     """Holds one file's worth at a time."""
     where: dict[str, str] = {}
@@ -50,7 +57,7 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     total = held = 0
 
     def flush(name: str) -> None:
-        save_file(pending, folder / name, metadata={"format": "pt"})
+        write_file(pending, folder / name)
         where.update(dict.fromkeys(pending, name))
         pending.clear()
 

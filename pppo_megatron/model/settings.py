@@ -33,3 +33,10 @@ class ParallelSettings(Section):
     """Copies of the model. By default, as many as the ranks or GPUs allow."""
     expert: int = Field(default=1, ge=1)
     """Ranks that split a mixture's experts, out of each stage's tensor × data ranks."""
+
+    def copies(self, gpus: int) -> int:
+        """`data` or, where it is left open, as many as fit on `gpus` and at least as many as the experts need."""
+        return self.data or max(gpus // (self.tensor * self.pipeline), -(-self.expert // self.tensor))
+
+    def ranks(self, gpus: int = 0) -> int:
+        return self.tensor * self.pipeline * self.copies(gpus)

@@ -1,7 +1,7 @@
 """Between whole Hugging Face tensors and the shards that the ranks hold."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -42,13 +42,11 @@ def import_weights(gpt: Any, hf: Any, tensors: Any) -> None:
         parameter.copy_(weight.shard([tensors[part] for part in weight.parts], group.rank(), group.size()))
 
 
-def export_weights(
-    gpt: Any, hf: Any, world: World, value: Callable[[Tensor], Tensor] = Tensor.detach
-) -> Iterator[tuple[str, Tensor]]:
+def export_weights(gpt: Any, hf: Any, world: World) -> Iterator[tuple[str, Tensor]]:
     """Whole Hugging Face tensors on every rank, one parameter at a time. All ranks must read to the end."""
     mine, group = local_parameters(gpt), parallel_state.get_tensor_model_parallel_group()
     holdings = world.gather((group.rank(), set(mine)))
-    example = value(next(iter(mine.values())))
+    example = next(iter(mine.values()))
     for weight in weight_map(hf):
         shards = []
         for piece in range(weight.shard_count(group.size())):
@@ -58,7 +56,7 @@ def export_weights(
                 if weight.name in names and (weight.split is None or its_piece == piece)
             ]
             if world.rank in holders:
-                shard = value(mine[weight.name])
+                shard = mine[weight.name].detach()
             else:
                 shard = example.new_empty(weight.shard_shape(group.size()))
             if len(holders) < world.size:

@@ -24,8 +24,7 @@ class Footprint:
     @property
     def ranks(self) -> int:
         """Where `parallel.data` is left open, the fewest that the layout allows."""
-        parallel = self.config.parallel
-        return parallel.tensor * parallel.pipeline * (parallel.data or -(-parallel.expert // parallel.tensor))
+        return self.config.parallel.ranks()
 
     @property
     def engine_width(self) -> int:

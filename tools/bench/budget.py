@@ -34,7 +34,8 @@ def draw(question: dict[str, Any], lock_in: float, count: int, rng: np.random.Ge
         np.clip(question["accuracy_within_10240"], 0.002, 0.998),
         question["length_quantiles"],
     )
-    values = rng.beta(*np.array([accuracy, 1 - accuracy]) * (1 / lock_in - 1), (count, N))
+    weight = 1 / lock_in - 1
+    values = rng.beta(accuracy * weight, (1 - accuracy) * weight, (count, N))
     right = rng.random((count, N, 1 + G)) < values[..., None]
     ended = [length for length in quantiles if length < CAP]
     cut = ~right & (rng.random(right.shape) < (1 - len(ended) / len(quantiles)) / (1 - accuracy))

@@ -23,7 +23,7 @@ def snapshot(lengths: np.ndarray, eta: float, prompt: int, room: int) -> tuple[T
     rng, rows, used = np.random.default_rng(0), [], 0
     for output, *continuations in rng.permutation(lengths.reshape(-1, lengths.shape[-1])):
         prefix = int(eta * output)
-        age = rng.integers(1, max(2, max(continuations) - prefix))
+        age = int(rng.integers(1, max(2, max(continuations) - prefix)))
         shared, used = torch.arange(used, used + prompt + prefix), used + prompt + prefix
         for _ in range(sum(total - prefix >= age for total in continuations)):
             rows.append(torch.cat([shared, torch.arange(used, used + age)]))
@@ -78,7 +78,7 @@ def main() -> None:
         bandwidth = 2 * pool.nbytes / seconds(partial(torch.empty_like(pool).copy_, pool))
         ours = partial(shared_attention, query, keys, values, hf.head_dim**-0.5)
         reads = plan_reads(table, held)
-        kernels = {
+        kernels: dict[str, tuple[Callable, Tensor]] = {
             "ours": (partial(ours, reads), reads.tokens()),
             "ours, sharing off": (partial(ours, plan_reads(table, held, share=False)), held.sum()),
             "torch's FlashAttention": (unshared_flash(query, keys, values, table, held), held.sum()),

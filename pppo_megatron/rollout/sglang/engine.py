@@ -48,7 +48,7 @@ class SglangEngine:
         work_dir: Path,
     ) -> None:
         self.settings, self.dtype, self.context, self.world = settings, dtype, context, world
-        self.config = json.loads((model_dir / "config.json").read_text())
+        self.config = json.loads((model_dir / "config.json").read_bytes())
         self.cuda = world.device.type == "cuda"
         self.shares_gpus = self.cuda and settings.colocated
         self.unanswered, self.loaded, self.closed = 0, False, False

@@ -134,7 +134,7 @@ async def supervise(plan: Plan, placement: list[range], first_rank: int | None) 
 async def join(work_dir: Path, seconds: float) -> None:
     for _ in range(int(seconds * 2) + 1):
         with suppress(OSError):  # no plan yet, or that of a run that crashed
-            plan = Plan.model_validate_json(plan_path(work_dir).read_text())
+            plan = Plan.model_validate_json(plan_path(work_dir).read_bytes())
             return await supervise(plan, node_gpus(plan.settings, plan.cuda, 0), None)
         await asyncio.sleep(0.5)
     raise RunError(f"no trainer with rollout.sglang.nodes set asked for this node in {work_dir}")

@@ -58,7 +58,7 @@ async def offered_servers(plan: Plan, listener: socket.socket, nodes: int, work_
         if plan.settings.nodes:
             draft = path.with_suffix(f".{os.getpid()}")
             draft.touch(0o600)
-            draft.write_text(plan.model_dump_json())
+            draft.write_text(plan.model_dump_json(), encoding="utf-8")
             draft.replace(path)
         async with asyncio.timeout(plan.settings.start_seconds):
             for _ in range(nodes):

@@ -14,13 +14,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed import distributed_c10d
 from torch.distributed.distributed_c10d import GroupName
 from torch.multiprocessing import reductions
 
 from pppo_megatron.errors import RunError
+from pppo_megatron.model.hf_files import write_file
 from pppo_megatron.rollout.engine import NamedTensors
 from pppo_megatron.rollout.sglang.background import Background
 from pppo_megatron.rollout.sglang.fleet import Fleet
@@ -244,7 +244,7 @@ class Disk(Route):
         if self.world.leads:
             self.folder.mkdir(parents=True, exist_ok=True)
             self.files += 1
-            save_file(
+            write_file(
                 {name: t.to("cpu", copy=True) for name, t in bucket.items()},
                 self.folder / f"{self.files}.safetensors",
             )

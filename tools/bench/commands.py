@@ -1,0 +1,97 @@
+"""Each command as a user calls it, on a small and a large input: seconds and peak memory. It has no peer.
+
+The last case trains the toy model for 500 steps, and gives its memory along the way.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import measure
+import psutil
+import pyarrow
+from pyarrow import parquet
+
+from pppo_megatron.toy.make import make_toy_task
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PHASES = ("sample", "train", "sync", "save", "validation")
+
+
+def pppo(title: str, *words: object) -> list[float]:
+    """Returns the resident MiB at each line of output."""
+    start, command, sizes = time.perf_counter(), [sys.executable, "-m", "pppo_megatron", *map(str, words)], []
+    with tempfile.TemporaryFile("w+") as errors:
+        process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=errors)
+        for line in process.stdout:
+            if line.startswith(b"step "):
+                sizes.append(process.memory_info().rss / 2**20)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            errors.seek(0)
+            raise SystemExit(errors.read())
+        peak = usage.ru_maxrss / 1024
+    measure.row(words[0], title, f"{time.perf_counter() - start:.1f}", f"{peak:,.0f}")
+    return sizes
+
+
+def phases(folder: Path) -> str:
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    seconds = {name: [row[f"{name}_seconds"] for row in rows if f"{name}_seconds" in row] for name in PHASES}
+    return ", ".join(f"{name} {median(values):.2g}" for name, values in seconds.items() if values)
+
+
+def main() -> None:
+    parser = measure.parser(__doc__, workload=False)
+    parser.add_argument("--data", type=Path, default=Path("../shared/data"))
+    parser.add_argument("--toy-task", type=Path, default=Path("runs/toy-task"))
+    arguments = parser.parse_args()
+    sets, toy = arguments.data / "sets", arguments.toy_task
+    make_toy_task(toy)
+    measure.header("command", "input", "seconds", "peak MiB")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        pppo("", "--help")
+        pppo("Qwen3-235B-A22B", "plan", "qwen3-235b-a22b")
+        pppo("AIME'25, 30 rows", "data", sets / "aime25.jsonl")
+        for copies in (10, 100):
+            table = pyarrow.concat_tables([parquet.read_table(sets / "dapo_math_17k.parquet")] * copies)
+            parquet.write_table(table, folder / "dapo.parquet")
+            pppo(f"DAPO, {len(table):,} rows", "data", folder / "dapo.parquet")
+        responses = (arguments.data / "grading/r1_responses.jsonl").read_text().splitlines()
+        for copies in (1, 20):
+            (folder / "responses.jsonl").write_text("\n".join(responses * copies))
+            pppo(f"{len(responses) * copies:,} long responses", "grade", folder / "responses.jsonl")
+        pppo("SmolLM2-135M to Megatron", "convert", SMOL, folder / "mcore")
+        pppo("and back", "convert", folder / "mcore", folder / "hf")
+        few = ["evaluation.questions=8", "evaluation.samples=4", "evaluation.max_response_tokens=64"]
+        pppo(
+            "SmolLM2-135M, 32 × 64 tokens",
+            "eval",
+            SMOL,
+            sets / "amc23.jsonl",
+            *few,
+            f"output_dir={folder}/eval",
+        )
+        smol = [
+            f"data.train={sets / 'gsm8k_test.jsonl'}",
+            "steps=2",
+            "checkpoint.every=1",
+            f"output_dir={folder}/smol",
+        ]
+        pppo("SmolLM2-135M, 2 steps", "train", "smollm2-135m", *smol)
+        long = ["toy_task=null", f"model.path={toy}/model", f"data.train={toy}/problems.jsonl", "steps=500"]
+        long += ["rollout.questions_per_step=2", "validation.size=16", f"output_dir={folder}/toy"]
+        sizes = pppo("the toy model, 500 steps", "train", "quickstart", *long)
+        pppo("that run", "report", folder / "toy", "--output", folder / "report")
+        print(f"Median seconds by phase. SmolLM2: {phases(folder / 'smol')}. Toy: {phases(folder / 'toy')}.")
+    measure.verdict(None, resident_mib={step: round(sizes[step]) for step in (50, 100, 200, 300, 400, 490)})
+
+
+if __name__ == "__main__":
+    main()
