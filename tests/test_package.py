@@ -14,7 +14,7 @@ from pppo_megatron.config import RECIPES
 
 ROOT = Path(__file__).parents[1]
 # Each may import only those before it.
-LAYERS = """errors section parsing console world data grading algorithm kernels model toy rollout config ranks
+LAYERS = """errors section parsing console quiet world data grading algorithm kernels model toy rollout config ranks
     training analysis inputs run loop planning doctor launch commands cli __main__""".split()  # noqa: SIM905
 DECLARATIONS = ("training.settings", "analysis.settings", "analysis.benchmarks")  # which `config` gathers
 ENTRY_POINTS = ("launch/task.py", "launch/nemo.py")  # which call the command line, as `__main__` does

@@ -282,7 +282,7 @@ def test_no_process_outlives_a_stopped_run(small_run, tmp_path, victim, status, 
         assert time.monotonic() < deadline
         time.sleep(0.2)
     errors = (tmp_path / "errors").read_text()
-    assert message in errors and "Traceback" not in errors
+    assert message in errors and "Traceback" not in errors and "Apex" not in errors
 
 
 def alive(process):
