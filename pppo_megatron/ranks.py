@@ -39,7 +39,9 @@ def run_ranks(count: Callable[[], int], work: Callable[..., None], *arguments: A
         return
     context = multiprocessing.get_context("forkserver")
     # Import once for all ranks, except on a GPU, where that could start CUDA before the fork.
-    context.set_forkserver_preload(["pppo_megatron.quiet"] + ["pppo_megatron.loop"] * (not torch.cuda.is_available()))
+    context.set_forkserver_preload(
+        ["pppo_megatron.quiet"] + ["pppo_megatron.loop"] * (not torch.cuda.is_available())
+    )
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
             context.Process(target=_rank, args=(r, size, Path(folder), work, arguments)) for r in range(size)
