@@ -109,6 +109,15 @@ def test_any_budget_gives_the_same_samples_and_prefills_each_prompt_once(lengths
     assert tight.take_metrics()["prefilled_tokens"] == sum(lengths)
 
 
+@settings(max_examples=8)
+@given(st.integers(0, 2**31), st.integers(2, 5), st.integers(1, 19))
+def test_a_sample_depends_on_neither_the_cap_nor_the_number_of_samples(seed, n, cap):
+    engine, [prompt] = make_engine(tiny_model()), prompts_of([5])
+    few, many = (run(engine, Request(prompt, *size, seed, Sampling())) for size in ((n, cap), (6, 20)))
+    assert [sample.tokens for sample in few] == [sample.tokens[:cap] for sample in many[:n]]
+    assert len({tuple(sample.tokens) for sample in many}) > 1
+
+
 @pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe"])
 def test_the_triton_steps_sample_from_the_model_and_share_their_reads(monkeypatch, kind):
     """Rows end, and so pages move, while prefixes longer than a block are read."""

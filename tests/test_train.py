@@ -187,10 +187,13 @@ def test_bad_inputs_are_refused_before_anything_is_written(small_run, tmp_path, 
 
 
 def test_an_engine_with_stale_weights_stops_the_run(small_run, monkeypatch, capsys):
-    real = EmbeddedEngine.load_weights
-    monkeypatch.setattr(
-        EmbeddedEngine, "load_weights", lambda self, tensors, version: version or real(self, tensors, 0)
-    )
+    real, first = EmbeddedEngine.load_weights, []
+
+    def load_the_first_weights(self, tensors, version):
+        first.extend((name, tensor.clone()) for name, tensor in tensors if version == 0)
+        real(self, first, version)
+
+    monkeypatch.setattr(EmbeddedEngine, "load_weights", load_the_first_weights)
     assert main(["train", *small_run, "optimizer.lr=0.01"]) == 1
     assert "at step 2 the trainer's and the engine's log-probs differ" in capsys.readouterr().err
 

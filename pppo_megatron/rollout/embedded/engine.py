@@ -21,7 +21,6 @@ from pppo_megatron.world import World
 @dataclass
 class _Waiting:
     request: Request
-    random: np.random.Generator
     prefix: Segment | None = None
     """The KV of all the request's ids but the last, which each row feeds as its first input."""
     started: int = 0
@@ -70,7 +69,7 @@ class EmbeddedEngine:
 
     def submit(self, request: Request) -> None:
         check_request(request, self.decoder.config.vocab_size, self.context)
-        waiting = _Waiting(request, np.random.default_rng(request.seed))
+        waiting = _Waiting(request)
         if request.parent is None or not self._kept[request.parent]:
             self._waiting.append(waiting)
             return
@@ -153,7 +152,9 @@ class EmbeddedEngine:
                 waiting.prefix = self.pool.store(self.decoder.prefill(request.ids)[:, :, :, :-1])
                 self._counts["prefilled"] += len(request.ids)
             waiting.prefix.users += 1
-            uniforms = 1 - waiting.random.random((self.row_limit(request, waiting.started), 2), np.float32)
+            # A stream for each sample, so that its draws depend on neither the cap nor the number of samples.
+            random = np.random.default_rng([request.seed, waiting.started])
+            uniforms = 1 - random.random((self.row_limit(request, waiting.started), 2), np.float32)
             self._running.append(
                 _Row(request, waiting.started, waiting.prefix, self.pool.open(pages), uniforms)
             )
