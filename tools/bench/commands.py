@@ -4,11 +4,11 @@ The last case trains the toy model for 500 steps, and gives its memory along the
 """
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
@@ -23,19 +23,28 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PHASES = ("sample", "train", "sync", "save", "validation")
 
 
+def peak_mib(process: psutil.Popen) -> float:
+    """Sampled, as the kernel's own figure for a child starts at its parent's size."""
+    peak = 0
+    while size := process.memory_info().rss:  # 0 once it has ended
+        peak = max(peak, size)
+        time.sleep(0.01)
+    return peak / 2**20
+
+
 def pppo(title: str, *words: object) -> list[float]:
     """Returns the resident MiB at each line of output."""
     start, command, sizes = time.perf_counter(), [sys.executable, "-m", "pppo_megatron", *map(str, words)], []
-    with tempfile.TemporaryFile("w+") as errors:
+    with tempfile.TemporaryFile("w+") as errors, ThreadPoolExecutor() as threads:
         process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=errors)
+        watching = threads.submit(peak_mib, process)
         for line in process.stdout:
             if line.startswith(b"step "):
                 sizes.append(process.memory_info().rss / 2**20)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
+        peak = watching.result()
+        if process.wait():
             errors.seek(0)
             raise SystemExit(errors.read())
-        peak = usage.ru_maxrss / 1024
     measure.row(words[0], title, f"{time.perf_counter() - start:.1f}", f"{peak:,.0f}")
     return sizes
 
@@ -63,10 +72,7 @@ def main() -> None:
             table = pyarrow.concat_tables([parquet.read_table(sets / "dapo_math_17k.parquet")] * copies)
             parquet.write_table(table, folder / "dapo.parquet")
             pppo(f"DAPO, {len(table):,} rows", "data", folder / "dapo.parquet")
-        responses = (arguments.data / "grading/r1_responses.jsonl").read_text().splitlines()
-        for copies in (1, 20):
-            (folder / "responses.jsonl").write_text("\n".join(responses * copies))
-            pppo(f"{len(responses) * copies:,} long responses", "grade", folder / "responses.jsonl")
+        pppo("70 long responses", "grade", arguments.data / "grading/r1_responses.jsonl")
         pppo("SmolLM2-135M to Megatron", "convert", SMOL, folder / "mcore")
         pppo("and back", "convert", folder / "mcore", folder / "hf")
         few = ["evaluation.questions=8", "evaluation.samples=4", "evaluation.max_response_tokens=64"]

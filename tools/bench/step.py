@@ -15,7 +15,7 @@ import tempfile
 from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import measure
 import numpy as np
@@ -31,7 +31,7 @@ from pppo_megatron.config import load_config
 from pppo_megatron.console import start_logging
 from pppo_megatron.data.settings import FormatSettings
 from pppo_megatron.data.splits import draw
-from pppo_megatron.grading.pool import Verdict
+from pppo_megatron.grading.pool import Grader, Verdict
 from pppo_megatron.loop import step
 from pppo_megatron.rollout.engine import Request
 from pppo_megatron.run import Run
@@ -76,7 +76,7 @@ def impose(run: Any, bench: Bench) -> None:
             1, bench.caps[numbers[tuple(prompt)], parent.index, 1 + index] - len(request.ids) + len(prompt)
         )
 
-    run.engine.row_limit, run.sampler.grader = limit, bench.grader
+    run.engine.row_limit = limit
 
 
 def floor_seconds(run: Any, groups: list[Group]) -> float:
@@ -118,8 +118,9 @@ def time_case(arguments: argparse.Namespace, case: str, floors: list[float]) -> 
         config = load_config(recipe, settings + arguments.overrides)
         run = Run(config, world, stack)
         prompts = draw(run.inputs.train, 0, int(count), config.seed)
-        grader = Coin() if style == "qwen3" else run.sampler.grader
-        bench = Bench(config, run.source, prompts, caps.clip(max=int(cap)), grader, world.device)
+        if style == "qwen3" or arguments.coin:
+            run.sampler.grader = cast(Grader, Coin())
+        bench = Bench(config, run.source, prompts, caps.clip(max=int(cap)), run.sampler.grader, world.device)
         if style == "qwen3":
             impose(run, bench)
             step(
@@ -153,6 +154,7 @@ def main() -> None:
     parser.add_argument("--data", default="../shared/data/sets/gsm8k_test.jsonl")
     parser.add_argument("--cases", nargs="+", default=["qwen3-1280-1"] if measure.GPU else CASES)
     parser.add_argument("--trl", nargs="*", default=CASES[:1], help="the cases in which TRL runs too")
+    parser.add_argument("--coin", action="store_true", help="grade by a coin, so that we drop no question")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="changes to our settings")
     arguments = parser.parse_args()
     start_logging()
