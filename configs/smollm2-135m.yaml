@@ -11,7 +11,7 @@ data:
   # Asked to reason step by step, this model nearly always runs into the cap, and so earns no reward.
   instruction: Answer in one short sentence.
 rollout:
-  questions_per_step: 4
+  questions_per_step: 8  # with fewer, some steps have no right answer, and so no gradient
   max_response_tokens: 96
 validation:
   size: 0

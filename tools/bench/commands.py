@@ -87,6 +87,7 @@ def main() -> None:
         smol = [
             f"data.train={sets / 'gsm8k_test.jsonl'}",
             "steps=2",
+            "rollout.questions_per_step=4",
             "checkpoint.every=1",
             f"output_dir={folder}/smol",
         ]
