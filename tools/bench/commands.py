@@ -23,26 +23,17 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PHASES = ("sample", "train", "sync", "save", "validation")
 
 
-def peak_mib(process: psutil.Popen) -> float:
-    """Sampled, as the kernel's own figure for a child starts at its parent's size."""
-    peak = 0
-    while size := process.memory_info().rss:  # 0 once it has ended
-        peak = max(peak, size)
-        time.sleep(0.01)
-    return peak / 2**20
-
-
 def pppo(title: str, *words: object) -> list[float]:
     """Returns the resident MiB at each line of output."""
     start, command, sizes = time.perf_counter(), [sys.executable, "-m", "pppo_megatron", *map(str, words)], []
     with tempfile.TemporaryFile("w+") as errors, ThreadPoolExecutor() as threads:
         process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=errors)
-        watching = threads.submit(peak_mib, process)
+        watching = threads.submit(measure.peak_bytes, process, "VmRSS")
         for line in process.stdout:
             if line.startswith(b"step "):
                 sizes.append(process.memory_info().rss / 2**20)
-        peak = watching.result()
-        if process.wait():
+        peak = watching.result() / 2**20
+        if process.returncode:
             errors.seek(0)
             raise SystemExit(errors.read())
     measure.row(words[0], title, f"{time.perf_counter() - start:.1f}", f"{peak:,.0f}")

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import measure
 import torch
 from transformers import AutoConfig
 
@@ -35,15 +36,9 @@ def random_weights(config: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 def convert(source: Path, target: Path) -> tuple[int, float]:
     """Peak bytes, sampled every 10 ms, and seconds. Files mapped from disk do not count."""
-    started, peak = time.perf_counter(), 0
+    started = time.perf_counter()
     process = subprocess.Popen([sys.executable, "-m", "pppo_megatron", "convert", source, target])
-    while process.poll() is None:
-        status = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-        peak = max(
-            peak,
-            sum(1024 * int(line.split()[1]) for line in status if line.startswith(("RssAnon", "RssShmem"))),
-        )
-        time.sleep(0.01)
+    peak = measure.peak_bytes(process, "RssAnon", "RssShmem")
     if process.returncode:
         sys.exit("the conversion failed")
     return peak, time.perf_counter() - started

@@ -73,6 +73,16 @@ def median_seconds[T](work: Callable[[], T], repeats: int) -> tuple[float, T]:
     return statistics.median(timed(work)[0] for _ in range(repeats)), result
 
 
+def peak_bytes(process: Any, *fields: str) -> int:
+    """The sum of these status fields, sampled until it ends: a child's rusage starts at its parent's size."""
+    peak = 0
+    while process.poll() is None:
+        status = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+        peak = max(peak, sum(1024 * int(line.split()[1]) for line in status if line.startswith(fields)))
+        time.sleep(0.01)
+    return peak
+
+
 def require_close(name: str, got: torch.Tensor, want: torch.Tensor) -> None:
     error = ((got.float() - want.float()).norm() / want.float().norm()).item()
     if not error < (0.03 if GPU else 1e-3):
