@@ -6,14 +6,14 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from pppo_megatron.algorithm.settings import AlgorithmSettings
-from pppo_megatron.analysis.benchmarks import OPEN_BENCHMARKS
-from pppo_megatron.analysis.settings import EvaluationSettings, ProbeSettings
 from pppo_megatron.data.settings import DataSettings, FormatSettings
 from pppo_megatron.errors import InputError
-from pppo_megatron.grading.settings import GradingSettings
+from pppo_megatron.evaluation.benchmarks import OPEN_BENCHMARKS
+from pppo_megatron.evaluation.settings import EvaluationSettings, ProbeSettings
+from pppo_megatron.methods.settings import AlgorithmSettings
 from pppo_megatron.model.settings import ModelSettings, ParallelSettings
 from pppo_megatron.parsing import flatten, load_settings, read_yaml
+from pppo_megatron.rewards.settings import GradingSettings
 from pppo_megatron.rollout.settings import RolloutSettings, ValidationSettings
 from pppo_megatron.section import Section
 from pppo_megatron.training.settings import CheckpointSettings, LoggingSettings, OptimizerSettings

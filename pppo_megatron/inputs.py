@@ -4,7 +4,6 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from pppo_megatron.analysis.sets import benchmark_prompts, read_benchmarks, without_benchmarks
 from pppo_megatron.config import Config
 from pppo_megatron.data.problem import Problem, Prompt
 from pppo_megatron.data.prompts import build_prompts
@@ -12,9 +11,10 @@ from pppo_megatron.data.reading import read_problems
 from pppo_megatron.data.settings import FormatSettings
 from pppo_megatron.data.splits import hold_out
 from pppo_megatron.errors import InputError
-from pppo_megatron.grading.extraction import MAX_ANSWER
+from pppo_megatron.evaluation.sets import benchmark_prompts, read_benchmarks, without_benchmarks
 from pppo_megatron.model.layout import check_layout
 from pppo_megatron.model.source import open_model
+from pppo_megatron.rewards.extraction import MAX_ANSWER
 from pppo_megatron.toy.make import make_toy_task
 
 log = logging.getLogger(__name__)

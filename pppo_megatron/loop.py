@@ -6,16 +6,16 @@ from contextlib import ExitStack
 from statistics import fmean
 from typing import Any
 
-from pppo_megatron.algorithm.dynamic_sampling import dynamic_sampling
-from pppo_megatron.algorithm.groups import Group
 from pppo_megatron.config import Config
 from pppo_megatron.data.splits import draw
 from pppo_megatron.errors import RunError
+from pppo_megatron.methods.dynamic_sampling import dynamic_sampling
 from pppo_megatron.rollout.engine import Sampling
 from pppo_megatron.rollout.sampler import Plan, stream_seed
 from pppo_megatron.run import Run
 from pppo_megatron.training.monitor import rollout_metrics
 from pppo_megatron.training.step import assess, learn
+from pppo_megatron.types import Group
 from pppo_megatron.world import World
 
 log = logging.getLogger(__name__)

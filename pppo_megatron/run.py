@@ -10,20 +10,19 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import CheckpointException
 
-from pppo_megatron.algorithm.groups import Group
-from pppo_megatron.algorithm.prefix import Schedule
-from pppo_megatron.analysis.evaluation import evaluate
-from pppo_megatron.analysis.samples import SavedSampler
 from pppo_megatron.config import Config
 from pppo_megatron.errors import InputError, RunError
-from pppo_megatron.grading.pool import Grader
+from pppo_megatron.evaluation.evaluation import evaluate
+from pppo_megatron.evaluation.samples import SavedSampler
 from pppo_megatron.inputs import read_inputs
+from pppo_megatron.methods.prefix import Schedule
 from pppo_megatron.model.backends import uses_transformer_engine
 from pppo_megatron.model.build import build_model, start_parallel
 from pppo_megatron.model.hf_files import write_weights
 from pppo_megatron.model.loading import load_model
 from pppo_megatron.model.offload import Offload
 from pppo_megatron.model.source import open_model
+from pppo_megatron.rewards.pool import Grader
 from pppo_megatron.rollout.engines import start_engine
 from pppo_megatron.rollout.sampler import Sampler
 from pppo_megatron.training import checkpoints
@@ -31,6 +30,7 @@ from pppo_megatron.training.folder import RunFolder
 from pppo_megatron.training.monitor import Monitor, Stopwatch, check_logging
 from pppo_megatron.training.passes import Passes
 from pppo_megatron.training.trainer import Trainer
+from pppo_megatron.types import Group
 from pppo_megatron.world import World
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ from fractions import Fraction
 import torch
 from tiny import VOCAB, log_probs
 
-from pppo_megatron.algorithm.groups import Continuation, Group, Output
 from pppo_megatron.data.problem import Problem, Prompt
+from pppo_megatron.types import Continuation, Group, Output
 
 
 def paper_loss(policy, old_policy, groups, eta, temperature, low=0.2, high=0.28):

@@ -6,15 +6,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pppo_megatron.algorithm.dynamic_sampling import dynamic_sampling
-from pppo_megatron.algorithm.groups import Continuation, Group, Output
-from pppo_megatron.algorithm.objective import clipped_objective
-from pppo_megatron.algorithm.prefix import Schedule, prefix_length
-from pppo_megatron.algorithm.rewards import accumulated_reward, advantages, shaped_reward
-from pppo_megatron.algorithm.rows import prefix_rows
-from pppo_megatron.algorithm.settings import AlgorithmSettings, PrefixSettings
 from pppo_megatron.config import RECIPES, load_config
 from pppo_megatron.data.problem import Problem, Prompt
+from pppo_megatron.methods.dynamic_sampling import dynamic_sampling
+from pppo_megatron.methods.objective import clipped_objective
+from pppo_megatron.methods.prefix import Schedule, prefix_length
+from pppo_megatron.methods.rewards import accumulated_reward, advantages, shaped_reward
+from pppo_megatron.methods.rows import prefix_rows
+from pppo_megatron.methods.settings import AlgorithmSettings, PrefixSettings
+from pppo_megatron.types import Continuation, Group, Output
 
 
 def etas(accuracies, **settings):

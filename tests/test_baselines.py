@@ -14,9 +14,9 @@ from test_train import lines, results
 from test_trainer import REVEALING, TEMPERATURE, on_ranks, weights
 from tiny import VOCAB, log_probs, tiny_model
 
-from pppo_megatron.algorithm.settings import AlgorithmSettings
 from pppo_megatron.cli import main
 from pppo_megatron.config import load_config
+from pppo_megatron.methods.settings import AlgorithmSettings
 from pppo_megatron.model.build import build_model, start_parallel
 from pppo_megatron.model.settings import ModelSettings, ParallelSettings
 from pppo_megatron.model.shards import import_weights

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pppo_megatron import cli
-from pppo_megatron.algorithm.budget import continuation_counts, round_tokens
-from pppo_megatron.algorithm.groups import Output
 from pppo_megatron.config import RECIPES, changed_meaning, load_config
+from pppo_megatron.methods.budget import continuation_counts, round_tokens
+from pppo_megatron.types import Output
 
 
 def group(right, length=100, truncated=False):

@@ -17,7 +17,7 @@ from tiny import tiny_model
 from transformers import AutoModelForCausalLM
 
 from pppo_megatron import cli
-from pppo_megatron.algorithm.settings import AlgorithmSettings
+from pppo_megatron.methods.settings import AlgorithmSettings
 from pppo_megatron.model.build import build_model, start_parallel
 from pppo_megatron.model.cpu import megatron_device
 from pppo_megatron.model.loading import load_model

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pppo_megatron.commands.data import show
+from pppo_megatron.cli.data import show
 from pppo_megatron.data import tables
 from pppo_megatron.data.reading import read_problems
 from pppo_megatron.data.settings import DataSettings
@@ -256,7 +256,7 @@ def test_the_command_shows_problems(tmp_path, capsys):
 def test_the_command_prints_only_json_and_imports_no_torch(tmp_path):
     pq.write_table(pa.Table.from_pylist(OBJECTS * 2), tmp_path / "a.parquet")
     script = (
-        "import sys; from pppo_megatron.commands.data import DataSettings, show as run; "
+        "import sys; from pppo_megatron.cli.data import DataSettings, show as run; "
         "run(DataSettings(train=sys.argv[1]), True); assert 'torch' not in sys.modules"
     )
     printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "a.parquet"], text=True)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from pppo_megatron import cli
+from pppo_megatron.cluster.doctor.checks import NotRun, SelfTests
 from pppo_megatron.config import load_config
-from pppo_megatron.doctor.checks import NotRun, SelfTests
 from pppo_megatron.kernels import fused_head
 from pppo_megatron.rollout.embedded.engine import EmbeddedEngine
 

@@ -17,17 +17,17 @@ from test_train import lines, results
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from pppo_megatron.analysis.benchmarks import BENCHMARKS
-from pppo_megatron.analysis.probes import translate
-from pppo_megatron.analysis.results import Evaluation, LockIn, Transfer
-from pppo_megatron.analysis.sets import loose_key, read_benchmarks, without_benchmarks
-from pppo_megatron.analysis.settings import EvaluationSettings
-from pppo_megatron.analysis.statistics import Estimate, accuracy, difference, pass_at, suggested_range
 from pppo_megatron.cli import main
 from pppo_megatron.config import load_config
 from pppo_megatron.data.problem import Prompt
 from pppo_megatron.data.reading import read_problems
 from pppo_megatron.data.settings import DataSettings, FormatSettings
+from pppo_megatron.evaluation.benchmarks import BENCHMARKS
+from pppo_megatron.evaluation.probes import translate
+from pppo_megatron.evaluation.results import Evaluation, LockIn, Transfer
+from pppo_megatron.evaluation.sets import loose_key, read_benchmarks, without_benchmarks
+from pppo_megatron.evaluation.settings import EvaluationSettings
+from pppo_megatron.evaluation.statistics import Estimate, accuracy, difference, pass_at, suggested_range
 from pppo_megatron.model.source import ModelSource
 from pppo_megatron.rollout.sampler import Sampler
 

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pppo_megatron.data.problem import Problem
-from pppo_megatron.grading.choice import chosen_letter
-from pppo_megatron.grading.extraction import MAX_ANSWER, stated_answer
-from pppo_megatron.grading.notation import plain_verdict
-from pppo_megatron.grading.pool import Grader, Verdict
-from pppo_megatron.grading.settings import GradingSettings
+from pppo_megatron.rewards.choice import chosen_letter
+from pppo_megatron.rewards.extraction import MAX_ANSWER, stated_answer
+from pppo_megatron.rewards.notation import plain_verdict
+from pppo_megatron.rewards.pool import Grader, Verdict
+from pppo_megatron.rewards.settings import GradingSettings
 
 pytest.importorskip("math_verify")
 

@@ -10,11 +10,11 @@ import time
 import psutil
 import pytest
 
-from pppo_megatron.commands.grade import grade_file
+from pppo_megatron.cli.grade import grade_file
 from pppo_megatron.data.problem import Problem
 from pppo_megatron.errors import InputError, RunError
-from pppo_megatron.grading.pool import Grader, Verdict
-from pppo_megatron.grading.settings import GradingSettings
+from pppo_megatron.rewards.pool import Grader, Verdict
+from pppo_megatron.rewards.settings import GradingSettings
 
 PROBLEM = Problem("id", "question", "43")
 VERIFIER = """
@@ -57,8 +57,8 @@ def short(response):
 PARENT = """
 import sys
 from pppo_megatron.data.problem import Problem
-from pppo_megatron.grading.pool import Grader
-from pppo_megatron.grading.settings import GradingSettings
+from pppo_megatron.rewards.pool import Grader
+from pppo_megatron.rewards.settings import GradingSettings
 print("main", {"sympy", "math_verify", "torch"} & set(sys.modules), flush=True)
 try:
     with Grader(GradingSettings(verifier="mine:check", time_limit_seconds=600)) as grader:

@@ -14,11 +14,11 @@ from host_waits import HostWaits
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pppo_megatron.algorithm.rows import Row
 from pppo_megatron.kernels import fused_head
 from pppo_megatron.kernels.shared_attention import BLOCK, READERS, plan_reads, shared_attention
 from pppo_megatron.model.layers import each_sequence, whole_pack
 from pppo_megatron.model.packing import pack
+from pppo_megatron.types import Row
 from pppo_megatron.world import local_device
 
 DEVICE = local_device()

@@ -14,10 +14,13 @@ from pppo_megatron.config import RECIPES
 
 ROOT = Path(__file__).parents[1]
 # Each may import only those before it.
-LAYERS = """errors section parsing console quiet world data grading algorithm kernels model toy rollout config ranks
-    training analysis inputs run loop planning doctor launch commands cli __main__""".split()  # noqa: SIM905
-DECLARATIONS = ("training.settings", "analysis.settings", "analysis.benchmarks")  # which `config` gathers
-ENTRY_POINTS = ("launch/task.py", "launch/nemo.py")  # which call the command line, as `__main__` does
+LAYERS = """errors section parsing console quiet world data types rewards methods kernels model toy rollout config ranks
+    training evaluation report inputs run loop cluster cli __main__""".split()  # noqa: SIM905
+DECLARATIONS = ("training.settings", "evaluation.settings", "evaluation.benchmarks")  # which `config` gathers
+ENTRY_POINTS = (
+    "cluster/launch/task.py",
+    "cluster/launch/nemo.py",
+)  # which call the command line, as `__main__` does
 
 
 def test_imports_point_one_way():
@@ -64,7 +67,7 @@ def test_a_wheel_holds_the_recipes_and_runs_outside_the_checkout(tmp_path):
         wheel.extractall(tmp_path / "site")
     installed = tmp_path / "site/pppo_megatron"
     assert sorted(os.listdir(installed / "recipes")) == sorted(os.listdir(RECIPES))
-    assert (installed / "launch/chain.sh").exists()
+    assert (installed / "cluster/launch/chain.sh").exists()
     command = [sys.executable, "-m", "pppo_megatron", "plan", "qwen3-4b"]
     assert "GPU-hours" in subprocess.check_output(command, cwd=tmp_path / "site", text=True)
 

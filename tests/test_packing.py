@@ -2,8 +2,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pppo_megatron.algorithm.rows import Row
 from pppo_megatron.model.packing import balance, pack
+from pppo_megatron.types import Row
 
 ids = st.lists(st.integers(1, 99), min_size=1, max_size=12)
 

@@ -7,13 +7,13 @@ from tiny import tiny_model
 from transformers import AutoConfig
 
 from pppo_megatron import cli
+from pppo_megatron.cluster.plan.memory import Footprint
+from pppo_megatron.cluster.plan.plan import plan_text
+from pppo_megatron.cluster.plan.shapes import QWEN3, Shape, model_config
+from pppo_megatron.cluster.plan.timing import step_seconds
 from pppo_megatron.config import RECIPES, load_config
 from pppo_megatron.errors import InputError
 from pppo_megatron.model import source
-from pppo_megatron.planning.memory import Footprint
-from pppo_megatron.planning.plan import plan_text
-from pppo_megatron.planning.shapes import QWEN3, Shape, model_config
-from pppo_megatron.planning.timing import step_seconds
 
 
 def footprint(recipe, *overrides):

@@ -13,11 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_train import lines
 
-from pppo_megatron.analysis.benchmarks import BENCHMARKS
-from pppo_megatron.analysis.charts import BOTTOM, LEFT, RIGHT, TOP, line_chart
-from pppo_megatron.analysis.results import Evaluation
 from pppo_megatron.cli import main
 from pppo_megatron.config import load_config
+from pppo_megatron.evaluation.benchmarks import BENCHMARKS
+from pppo_megatron.evaluation.results import Evaluation
+from pppo_megatron.report.charts import BOTTOM, LEFT, RIGHT, TOP, line_chart
 from pppo_megatron.training.folder import RunFolder
 
 # Table 1's accuracies; then Table 2's AAI, POT and LE.

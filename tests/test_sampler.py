@@ -5,10 +5,10 @@ import pytest
 from test_embedded_engine import PAGE_GIB, make_engine
 from tiny import END, tiny_model
 
-from pppo_megatron.algorithm.budget import continuation_counts
 from pppo_megatron.data.problem import Problem, Prompt
 from pppo_megatron.errors import RunError
-from pppo_megatron.grading.pool import Verdict
+from pppo_megatron.methods.budget import continuation_counts
+from pppo_megatron.rewards.pool import Verdict
 from pppo_megatron.rollout.engine import Sampling
 from pppo_megatron.rollout.sampler import Plan, Sampler
 

@@ -19,11 +19,11 @@ from reference import assert_close, paper_loss
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pppo_megatron.algorithm.groups import Continuation, Group, Output
 from pppo_megatron.cli import main
 from pppo_megatron.data.problem import Prompt
 from pppo_megatron.rollout.embedded.engine import EmbeddedEngine
 from pppo_megatron.training.folder import RunFolder
+from pppo_megatron.types import Continuation, Group, Output
 
 pytestmark = [pytest.mark.megatron, pytest.mark.slow]
 

@@ -12,10 +12,10 @@ from host_waits import HostWaits
 from reference import assert_close, paper_loss, random_groups, saved_names
 from tiny import VOCAB, log_probs, tiny_model
 
-from pppo_megatron.algorithm.objective import clipped_objective
-from pppo_megatron.algorithm.rows import Row, prefix_rows
-from pppo_megatron.algorithm.settings import AlgorithmSettings
 from pppo_megatron.kernels.fused_head import triton_rows
+from pppo_megatron.methods.objective import clipped_objective
+from pppo_megatron.methods.rows import prefix_rows
+from pppo_megatron.methods.settings import AlgorithmSettings
 from pppo_megatron.model.build import build_model, start_parallel
 from pppo_megatron.model.packing import row_length
 from pppo_megatron.model.settings import ModelSettings, ParallelSettings
@@ -25,6 +25,7 @@ from pppo_megatron.training import passes
 from pppo_megatron.training.settings import OptimizerSettings
 from pppo_megatron.training.step import learn
 from pppo_megatron.training.trainer import Trainer
+from pppo_megatron.types import Row
 
 pytestmark = pytest.mark.megatron
 os.environ["NVIDIA_TF32_OVERRIDE"] = (

@@ -12,15 +12,15 @@ from reference import assert_close, random_groups, saved_names
 from test_trainer import ETA, TEMPERATURE, make_trainer, on_ranks, weights
 from tiny import tiny_model
 
-from pppo_megatron.algorithm.rows import Row
-from pppo_megatron.algorithm.settings import AlgorithmSettings
+from pppo_megatron.cluster.doctor import checks, trials
 from pppo_megatron.config import load_config
-from pppo_megatron.doctor import checks, trials
 from pppo_megatron.kernels.fused_head import FusedHead, transformer_engine_rows
+from pppo_megatron.methods.settings import AlgorithmSettings
 from pppo_megatron.model import build
 from pppo_megatron.model.settings import ModelSettings, ParallelSettings
 from pppo_megatron.training.settings import OptimizerSettings
 from pppo_megatron.training.step import learn
+from pppo_megatron.types import Row
 
 pytestmark = [pytest.mark.megatron, pytest.mark.slow]
 WHEEL = "transformer-engine==2.22.0"

@@ -6,8 +6,8 @@ import gc
 import sys
 from pathlib import Path
 
-from pppo_megatron.algorithm.methods import METHODS
 from pppo_megatron.cli import main
+from pppo_megatron.methods.methods import METHODS
 
 
 def fixed(eta: float) -> list[str]:

@@ -9,7 +9,7 @@ import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
-from pppo_megatron.algorithm.rows import Row
+from pppo_megatron.types import Row
 
 
 @dataclass

@@ -1,8 +1,8 @@
 """What the sampler asks of an inference engine. Token ids go in and come out; text never does."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from torch import Tensor
 
@@ -16,6 +16,23 @@ class Sampling:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int | None = None
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How an engine decodes every request of a run."""
+
+    drafts: int | None = 0
+    """Drafted tokens that a pass checks for each row. With None, as many as pay on the device."""
+    kv_dtype: Literal["auto", "fp8"] = "auto"
+    stop: tuple[str, ...] = ()
+    """A sample also ends, and is not truncated, with the token that completes one of these texts."""
+    decode: Callable[[list[int]], str] | None = None
+    """From token ids to text. Needed only for `stop`."""
+
+
+STOCK = Decoding()
+"""One token a pass, from KV in the model's own type."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +74,9 @@ def check_request(request: Request, vocabulary: int, context: int) -> None:
 
 class Engine(Protocol):
     """Driven from one thread. Every rank holds one; `sleep`, `load_weights` and `wake` are collective."""
+
+    levers: list[str]
+    """The departures from stock decoding that may be used, by name. A run checks them before its first step."""
 
     def share(self, count: int) -> range:
         """Which of a step's `count` questions this rank samples."""

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from pppo_megatron.algorithm.budget import continuation_counts
-from pppo_megatron.algorithm.groups import Continuation, Group, Output
-from pppo_megatron.algorithm.prefix import prefix_length
 from pppo_megatron.data.problem import Prompt
-from pppo_megatron.grading.pool import Grader, Verdict
+from pppo_megatron.methods.budget import continuation_counts
+from pppo_megatron.methods.prefix import prefix_length
+from pppo_megatron.rewards.pool import Grader, Verdict
 from pppo_megatron.rollout.engine import Engine, Request, Sample, Sampling
+from pppo_megatron.types import Continuation, Group, Output
 from pppo_megatron.world import World
 
 

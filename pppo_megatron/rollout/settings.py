@@ -26,6 +26,10 @@ class RolloutSettings(Section):
     """For sampling and for the log-probs that are trained. Training never uses top-p or top-k."""
     max_log_prob_gap: float = Field(default=0.1, gt=0)
     """The run stops if trainer and engine differ by more than this, in mean nats a trained token."""
+    drafts: int | None = Field(default=None, ge=0, le=15)
+    """Drafted tokens that a decode pass checks for each sample. 0 is none; left out, as many as pay on the device."""
+    kv_dtype: Literal["auto", "fp8"] = "auto"
+    """`auto` keeps keys and values in the model's type. `fp8` halves what decoding reads, and is approximate."""
     embedded: EmbeddedSettings = EmbeddedSettings()
     sglang: SglangSettings = SglangSettings()
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from pppo_megatron.algorithm.prefix import Schedule
 from pppo_megatron.errors import InputError
+from pppo_megatron.methods.prefix import Schedule
 from pppo_megatron.world import World
 
 FORMAT, MANIFEST = 1, "pppo.json"

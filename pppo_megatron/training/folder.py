@@ -11,11 +11,11 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from pppo_megatron.algorithm.groups import Group
-from pppo_megatron.algorithm.rewards import group_advantages, reward
 from pppo_megatron.config import Config, changed_meaning, load_config
 from pppo_megatron.errors import InputError
+from pppo_megatron.methods.rewards import group_advantages, reward
 from pppo_megatron.training.checkpoints import Progress, read_manifest, remove, saved_steps
+from pppo_megatron.types import Group
 
 HEADER = "# The resolved settings of a pppo run. Run folder format 1.\n"
 

@@ -10,13 +10,13 @@ from typing import Any
 
 from tqdm import tqdm
 
-from pppo_megatron.algorithm.budget import round_tokens
-from pppo_megatron.algorithm.groups import Continuation, Group, Output
-from pppo_megatron.algorithm.rewards import reward
 from pppo_megatron.config import Config
 from pppo_megatron.errors import InputError
+from pppo_megatron.methods.budget import round_tokens
+from pppo_megatron.methods.rewards import reward
 from pppo_megatron.rollout.sampler import Plan
 from pppo_megatron.training.folder import RunFolder
+from pppo_megatron.types import Continuation, Group, Output
 
 SHOWN = {
     "reward": "reward {:.2f}",

@@ -11,13 +11,13 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from pppo_megatron.algorithm.objective import Objective
-from pppo_megatron.algorithm.rows import Row
 from pppo_megatron.kernels.fused_head import FusedHead
+from pppo_megatron.methods.objective import Objective
 from pppo_megatron.model.backends import row_kernel, uses_transformer_engine
 from pppo_megatron.model.cpu import megatron_device
 from pppo_megatron.model.packing import Pack, balance, pack, row_length
 from pppo_megatron.model.settings import ModelSettings
+from pppo_megatron.types import Row
 from pppo_megatron.world import World
 
 

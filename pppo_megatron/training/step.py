@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from pppo_megatron.algorithm.groups import Group, Output
-from pppo_megatron.algorithm.objective import clipped_objective
-from pppo_megatron.algorithm.rewards import self_certainty_reward, shaped_reward
-from pppo_megatron.algorithm.rows import Row, prefix_rows, token_masks
-from pppo_megatron.algorithm.settings import AlgorithmSettings
+from pppo_megatron.methods.objective import clipped_objective
+from pppo_megatron.methods.rewards import self_certainty_reward, shaped_reward
+from pppo_megatron.methods.rows import prefix_rows, token_masks
+from pppo_megatron.methods.settings import AlgorithmSettings
 from pppo_megatron.training.passes import Passes
 from pppo_megatron.training.trainer import Trainer
+from pppo_megatron.types import Group, Output, Row
 
 log = logging.getLogger(__name__)
 

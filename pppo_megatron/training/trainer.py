@@ -17,14 +17,14 @@ from megatron.core.distributed import (
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
-from pppo_megatron.algorithm.objective import Objective
-from pppo_megatron.algorithm.rows import Row
+from pppo_megatron.methods.objective import Objective
 from pppo_megatron.model.cpu import megatron_device
 from pppo_megatron.model.offload import Offload
 from pppo_megatron.model.settings import ModelSettings
 from pppo_megatron.model.shards import export_weights
 from pppo_megatron.training.passes import Passes
 from pppo_megatron.training.settings import OptimizerSettings
+from pppo_megatron.types import Row
 from pppo_megatron.world import World
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -72,6 +72,12 @@ class Trainer:
             self._updates += 1
         self._gradients = self._drop_gradients()
         return sums | {"grad_norm": norm}
+
+    def set_learning_rate(self, rate: float) -> None:
+        """For the updates from now on."""
+        for part in self._parts:
+            for group in part.optimizer.param_groups:
+                group["lr"] = rate
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return export_weights(self.gpt, self.hf, self.world)

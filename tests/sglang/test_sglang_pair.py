@@ -33,7 +33,7 @@ from tiny import END, VOCAB, tiny_model
 
 from pppo_megatron.data.problem import Problem, Prompt
 from pppo_megatron.errors import InputError, RunError
-from pppo_megatron.grading.pool import Verdict
+from pppo_megatron.rewards.pool import Verdict
 from pppo_megatron.rollout.engine import Request, Sampling
 from pppo_megatron.rollout.sampler import Plan, Sampler
 from pppo_megatron.rollout.sglang.server import Server

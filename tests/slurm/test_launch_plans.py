@@ -95,12 +95,12 @@ def test_bad_input_is_refused_by_name(pppo, small_run, site, cluster, words, com
 
 
 def test_the_code_that_runs_is_the_code_on_disk(small_run, tmp_path):
-    from pppo_megatron.launch import kinds, submit
+    from pppo_megatron.cluster.launch import kinds, submit
 
     submit._write(kinds.training(load_config(small_run[0], small_run[1:]), None), tmp_path, sys.executable)
     copied = tmp_path / "code" / "pppo_megatron"
     assert (copied / "loop.py").read_bytes() == (ROOT / "pppo_megatron" / "loop.py").read_bytes()
-    (copied / "launch" / "task.py").write_text("print('an edit that git has not seen')")
+    (copied / "cluster" / "launch" / "task.py").write_text("print('an edit that git has not seen')")
     assert b"git has not seen" in subprocess.check_output(["bash", tmp_path / "task.sh"], cwd=ROOT)
 
 

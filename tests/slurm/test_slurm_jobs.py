@@ -70,7 +70,10 @@ def job_processes(home):
 def task_of(job, home):
     for process in job_processes(home):
         with suppress(psutil.Error):
-            if process.environ()["SLURM_JOB_ID"] == job and "pppo_megatron.launch.task" in process.cmdline():
+            if (
+                process.environ()["SLURM_JOB_ID"] == job
+                and "pppo_megatron.cluster.launch.task" in process.cmdline()
+            ):
                 return process
 
 

@@ -14,9 +14,9 @@ import measure
 import numpy as np
 from measure import CAP, G, N
 
-from pppo_megatron.algorithm.budget import continuation_counts
-from pppo_megatron.algorithm.groups import Output
 from pppo_megatron.config import load_config
+from pppo_megatron.methods.budget import continuation_counts
+from pppo_megatron.types import Output
 
 QUESTIONS, ETA = 32, 0.15
 

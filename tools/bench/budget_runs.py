@@ -10,8 +10,8 @@ from statistics import fmean, median, stdev
 import measure
 import spread_task
 
-from pppo_megatron.analysis.runs import PastRun
 from pppo_megatron.cli import main
+from pppo_megatron.report.runs import PastRun
 from pppo_megatron.toy import make, task
 
 ACCURACY = "validation_accuracy"

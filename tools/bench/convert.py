@@ -20,11 +20,11 @@ import measure
 import torch
 from transformers import AutoConfig
 
+from pppo_megatron.cluster.plan.shapes import QWEN3, Shape, model_config
 from pppo_megatron.config import load_config
 from pppo_megatron.model.hf_files import write_weights
 from pppo_megatron.model.stored import read_weights
 from pppo_megatron.model.weight_map import weight_map
-from pppo_megatron.planning.shapes import QWEN3, Shape, model_config
 
 
 def random_weights(config: Any) -> Iterator[tuple[str, torch.Tensor]]:

@@ -24,11 +24,11 @@ import math_verify
 import torch
 from aiohttp import web
 
-from pppo_megatron.algorithm.prefix import prefix_length
 from pppo_megatron.data.problem import Problem, Prompt
-from pppo_megatron.grading.pool import Grader
-from pppo_megatron.grading.settings import GradingSettings
+from pppo_megatron.methods.prefix import prefix_length
 from pppo_megatron.model.source import ModelSource, open_model
+from pppo_megatron.rewards.pool import Grader
+from pppo_megatron.rewards.settings import GradingSettings
 from pppo_megatron.rollout.engine import Sampling
 from pppo_megatron.rollout.sampler import Plan, Sampler
 from pppo_megatron.rollout.sglang.engine import SglangEngine

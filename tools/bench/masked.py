@@ -11,13 +11,13 @@ import torch
 from megatron.core.tensor_parallel import vocab_parallel_cross_entropy
 from torch import Tensor
 
-from pppo_megatron.algorithm.groups import Group
-from pppo_megatron.algorithm.objective import clipped_objective
-from pppo_megatron.algorithm.rewards import group_advantages
-from pppo_megatron.algorithm.rows import Row, prefix_mask
-from pppo_megatron.algorithm.settings import AlgorithmSettings
 from pppo_megatron.kernels.fused_head import accumulate
+from pppo_megatron.methods.objective import clipped_objective
+from pppo_megatron.methods.rewards import group_advantages
+from pppo_megatron.methods.rows import prefix_mask
+from pppo_megatron.methods.settings import AlgorithmSettings
 from pppo_megatron.training.trainer import Trainer
+from pppo_megatron.types import Group, Row
 
 
 class FullLogits:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig
 
-from pppo_megatron.planning.shapes import qwen3_shape
+from pppo_megatron.cluster.plan.shapes import qwen3_shape
 
 CAP, PROMPT = 10240, 150
 N = G = 8

@@ -26,15 +26,15 @@ from step_peers import Bench, Timing
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from pppo_megatron.algorithm.groups import Group
 from pppo_megatron.config import load_config
 from pppo_megatron.console import start_logging
 from pppo_megatron.data.settings import FormatSettings
 from pppo_megatron.data.splits import draw
-from pppo_megatron.grading.pool import Grader, Verdict
 from pppo_megatron.loop import step
+from pppo_megatron.rewards.pool import Grader, Verdict
 from pppo_megatron.rollout.engine import Request
 from pppo_megatron.run import Run
+from pppo_megatron.types import Group
 from pppo_megatron.world import joined_world, local_device
 
 CASES = ["reasoning-160-2", "reasoning-384-1", "brief-64-1", "brief-160-1"]

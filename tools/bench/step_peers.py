@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from measure import G, N, timed
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
-from pppo_megatron.algorithm.prefix import prefix_length
 from pppo_megatron.config import Config
 from pppo_megatron.data.problem import Prompt
+from pppo_megatron.methods.prefix import prefix_length
 from pppo_megatron.model.source import ModelSource
 
 Generate = Callable[[list[list[int]], list[int]], list[list[int]]]

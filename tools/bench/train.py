@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from masked import masked_update
 
-from pppo_megatron.algorithm.groups import Group, Output
-from pppo_megatron.algorithm.prefix import prefix_length
-from pppo_megatron.algorithm.settings import AlgorithmSettings
+from pppo_megatron.cluster.plan.shapes import Shape
 from pppo_megatron.data.problem import Problem, Prompt
+from pppo_megatron.methods.prefix import prefix_length
+from pppo_megatron.methods.settings import AlgorithmSettings
 from pppo_megatron.model.build import build_model, start_parallel
 from pppo_megatron.model.settings import ModelSettings, ParallelSettings
-from pppo_megatron.planning.shapes import Shape
 from pppo_megatron.training.settings import OptimizerSettings
 from pppo_megatron.training.step import learn
 from pppo_megatron.training.trainer import Trainer
+from pppo_megatron.types import Group, Output
 from pppo_megatron.world import joined_world
 
 H100_FLOPS = 989e12

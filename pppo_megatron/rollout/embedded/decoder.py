@@ -37,11 +37,17 @@ AttentionInterface.register("pppo", _attention)
 class PackedLinear(nn.Module):
     """A CPU layer whose weight is stored in oneDNN's layout. `nn.Linear` repacks it on every call."""
 
-    def load(self, weight: Tensor) -> None:
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 64)
+    bias: Tensor | None = None
+
+    def load(self, kind: str, tensor: Tensor) -> None:
+        """`kind` is `weight` or `bias`."""
+        if kind == "bias":
+            self.bias = tensor.clone()
+        else:
+            self.packed = torch.ops.mkldnn._reorder_linear_weight(tensor.contiguous(), 64)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(inputs, self.packed, None, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(inputs, self.packed, self.bias, "none", [], "")
 
 
 class Decoder:
@@ -54,7 +60,7 @@ class Decoder:
                 copy.deepcopy(config), dtype=dtype, attn_implementation="pppo"
             )
         model.tie_weights()
-        packs = device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available()
+        packs = device.type == "cpu" and torch.backends.mkldnn.is_available()
         for name, module in list(model.named_modules()):
             if isinstance(module, nn.Linear) and packs:
                 model.set_submodule(name, PackedLinear())
@@ -94,7 +100,10 @@ class Decoder:
             stack, index = self.model.get_submodule(expert[1]), int(expert[2])
             gate, up = stack.gate_up_proj[index].chunk(2)
             {"gate": gate, "up": up, "down": stack.down_proj[index]}[expert[3]].copy_(tensor)
-        elif isinstance(module := self.model.get_submodule(name.removesuffix(".weight")), PackedLinear):
-            module.load(tensor)
+            return
+        owner, _, kind = name.rpartition(".")
+        module = self.model.get_submodule(owner)
+        if isinstance(module, PackedLinear):
+            module.load(kind, tensor)
         else:
-            module.weight.copy_(tensor)
+            getattr(module, kind).copy_(tensor)

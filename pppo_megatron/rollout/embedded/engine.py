@@ -13,7 +13,7 @@ from pppo_megatron.rollout.embedded.decoder import Decoder
 from pppo_megatron.rollout.embedded.graphs import GraphSteps
 from pppo_megatron.rollout.embedded.pool import PagePool, Segment
 from pppo_megatron.rollout.embedded.steps import PagedSteps, Step
-from pppo_megatron.rollout.engine import NamedTensors, Request, Sample, check_request
+from pppo_megatron.rollout.engine import STOCK, Decoding, NamedTensors, Request, Sample, check_request
 from pppo_megatron.rollout.settings import EmbeddedSettings
 from pppo_megatron.world import World
 
@@ -47,7 +47,10 @@ class EmbeddedEngine:
         end_ids: list[int],
         context: int,
         world: World,
+        decoding: Decoding = STOCK,
     ) -> None:
+        self.decoding = decoding
+        self.levers: list[str] = []
         self.settings, self.end_ids, self.world = settings, set(end_ids), world
         self.decoder, self.context = Decoder(config, dtype, world.device), context
         self.uses_triton = world.device.type == "cuda"

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from pppo_megatron.errors import InputError, RunError
-from pppo_megatron.rollout.engine import NamedTensors, Request, Sample, check_request
+from pppo_megatron.rollout.engine import STOCK, Decoding, NamedTensors, Request, Sample, check_request
 from pppo_megatron.rollout.sglang import node, roster, routes
 from pppo_megatron.rollout.sglang.background import Background
 from pppo_megatron.rollout.sglang.checksums import Checksums, Hasher, mismatches
@@ -46,7 +46,10 @@ class SglangEngine:
         context: int,
         world: World,
         work_dir: Path,
+        decoding: Decoding = STOCK,
     ) -> None:
+        self.decoding = decoding
+        self.levers: list[str] = []
         self.settings, self.dtype, self.context, self.world = settings, dtype, context, world
         self.config = json.loads((model_dir / "config.json").read_bytes())
         self.cuda = world.device.type == "cuda"

@@ -1,1 +1,0 @@
-"""Evaluation, the lock-in probes and reports."""

@@ -1,0 +1,95 @@
+"""A recipe's estimates as text, or a refusal that names a layout that works."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import product
+from typing import Any
+
+from pppo_megatron.cluster.plan.memory import GIB, GPU_BYTES, NODE_GPUS, RESERVE, Footprint
+from pppo_megatron.cluster.plan.shapes import Shape, model_config
+from pppo_megatron.cluster.plan.timing import CAP_USED, run_seconds, step_seconds
+from pppo_megatron.config import Config
+from pppo_megatron.errors import InputError
+
+POWERS = [2**n for n in range(11)]
+
+
+def plan_text(config: Config) -> str:
+    plan = Footprint(config, Shape.of(model_config(config)))
+    cap, positions = config.rollout.max_response_tokens, plan.shape.hf.max_position_embeddings
+    if cap >= positions:
+        raise InputError(
+            f"rollout.max_response_tokens={cap} leaves no room for a prompt in the model's {positions} positions"
+        )
+    try:
+        plan.check()
+    except InputError as error:
+        raise InputError(f"{error}. {_advice(plan)}") from None
+    return "\n".join(_lines(plan))
+
+
+def _lines(plan: Footprint) -> Iterator[str]:
+    config, parallel = plan.config, plan.config.parallel
+
+    def gib(sizes: dict[str, float]) -> str:
+        return ", ".join(f"{name} {size / GIB:.1f}" for name, size in sizes.items())
+
+    yield f"Model       {config.model.path}: {plan.shape.total:,} parameters in {config.model.dtype}"
+    yield (
+        f"Layout      {plan.gpus} H100(s) on {-(-plan.gpus // NODE_GPUS)} node(s): tensor {parallel.tensor} × pipeline "
+        f"{parallel.pipeline} × data {plan.ranks // parallel.tensor // parallel.pipeline}, expert {parallel.expert}"
+    )
+    placement = "colocated" if config.rollout.colocated else "disaggregated"
+    yield f"Engine      {config.rollout.engine}, {placement}: {plan.engines} of {plan.engine_width} GPU(s) each"
+    yield f"\nEstimates by arithmetic, not measured, for outputs that average {CAP_USED:.0%} of the cap:"
+    yield f"Memory      GiB a GPU, of {GPU_BYTES // GIB}: {gib(plan.peaks())} (each with {RESERVE // GIB} in reserve)"
+    yield f"  trainer   {gib(plan.trainer())}"
+    yield f"KV capacity {plan.kv_bytes / plan.kv_token:,.0f} tokens an engine ({plan.kv_bytes / GIB:.1f} GiB a GPU)"
+    for eta in dict.fromkeys(plan.trained_shares):
+        parts = step_seconds(plan, eta)
+        detail = ", ".join(f"{name} {seconds:,.0f}" for name, seconds in parts.items())
+        yield f"Step time   {sum(parts.values()):,.0f} s with {eta:.0%} of each output trained ({detail})"
+    hours = run_seconds(plan) / 3600
+    yield f"Whole run   {hours * plan.gpus:,.1f} GPU-hours: {hours:,.1f} hours for {config.steps} steps with validation"
+
+
+def _advice(plan: Footprint) -> str:
+    for changes in _candidates(plan):
+        config = plan.config
+        for key, value in changes.items():
+            config = _with(config, key, value)
+        with suppress(InputError):
+            (other := Footprint(config, plan.shape)).check()
+            settings = " ".join(f"{key}={str(value).lower()}" for key, value in changes.items())
+            return f"A layout that divides and fits, on {other.gpus} GPU(s): {settings}"
+    return (
+        f"No layout on up to {POWERS[-1]} GPUs fits these settings: look at model.micro_batch_tokens, "
+        "model.dtype, rollout.max_response_tokens and the engine's settings"
+    )
+
+
+def _candidates(plan: Footprint) -> Iterator[dict[str, Any]]:
+    """On as many GPUs as were asked for if that can be, and with the least change to how the run works."""
+    counts = [
+        plan.ranks,
+        *(n for n in POWERS if n > plan.ranks),
+        *(n for n in POWERS[::-1] if n < plan.ranks),
+    ]
+    engines: list[dict[str, Any]] = [{}]
+    engines += [{"rollout.engine": "sglang", "rollout.sglang.tensor_parallel": width} for width in POWERS[:4]]
+    experts = POWERS[:7] if plan.shape.experts else [1]
+    for ranks, engine, recompute in product(counts, engines, [{}, {"model.recompute": True}]):
+        for pipeline, tensor, expert in product(POWERS[:6], POWERS[:4], experts):
+            if ranks % (tensor * pipeline) == 0:
+                layout = {
+                    "tensor": tensor,
+                    "pipeline": pipeline,
+                    "data": ranks // (tensor * pipeline),
+                    "expert": expert,
+                }
+                yield {f"parallel.{axis}": size for axis, size in layout.items()} | recompute | engine
+
+
+def _with(section: Any, key: str, value: Any) -> Any:
+    name, _, rest = key.partition(".")
+    return section.model_copy(update={name: _with(getattr(section, name), rest, value) if rest else value})

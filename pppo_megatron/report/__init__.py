@@ -1,0 +1,1 @@
+"""`pppo report`: tables, charts and a page from finished runs."""
