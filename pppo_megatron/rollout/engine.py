@@ -30,6 +30,30 @@ class Decoding:
     decode: Callable[[list[int]], str] | None = None
     """From token ids to text. Needed only for `stop`."""
 
+    def ends_with_stop(self, response: list[int]) -> bool:
+        """Whether the last token of `response` completes a stop string. No earlier token may have done so."""
+        if not self.stop:
+            return False
+        assert self.decode
+        # A token holds at least a byte. One more, as some tokenizers drop the space that begins a text.
+        window = 1 + max(len(stop.encode()) for stop in self.stop)
+        text = self.decode(response[-window:])
+        return any(stop in text for stop in self.stop)
+
+    def stop_length(self, request: "Request", tokens: list[int]) -> int | None:
+        """How many of a sample's `tokens` it takes to complete a stop string, or None if they complete none.
+
+        The string may begin in a continuation's prefix, but not in the prompt.
+        """
+        if not self.stop:
+            return None
+        response = request.prefix
+        for length, token in enumerate(tokens, 1):
+            response.append(token)
+            if self.ends_with_stop(response):
+                return length
+        return None
+
 
 STOCK = Decoding()
 """One token a pass, from KV in the model's own type."""
@@ -50,6 +74,16 @@ class Request:
     parent: "Sample | None" = None
     """A kept, unreleased sample whose prompt + tokens start with `ids`. Its children run first, where it ran."""
 
+    @property
+    def root(self) -> "Request":
+        """The request for the question's outputs, from which this one descends; itself if it has no parent."""
+        return self.parent.request.root if self.parent else self
+
+    @property
+    def prefix(self) -> list[int]:
+        """A new list of the tokens in `ids` that follow the prompt. Empty unless this is a continuation."""
+        return self.ids[len(self.root.ids) :]
+
 
 @dataclass(frozen=True, eq=False)
 class Sample:
@@ -57,14 +91,15 @@ class Sample:
     index: int
     """Which of the request's `n` samples this is."""
     tokens: list[int]
-    """Includes the end token, if one was reached."""
+    """Includes the end token, or the token that completed a stop string, if one was reached."""
     truncated: bool
+    """Cut off by `max_tokens`."""
     log_probs: list[float] | None = None
     """After temperature, before top-p and top-k."""
 
 
 def check_request(request: Request, vocabulary: int, context: int) -> None:
-    """Either fault would kill a server, or a GPU's context."""
+    """Refuse unknown ids and a sample that may outgrow the context: either would crash a server or a GPU."""
     ids = request.ids
     if not ids or min(ids) < 0 or max(ids) >= vocabulary:
         raise RunError(f"a prompt is empty, or has an id outside the model's {vocabulary}")

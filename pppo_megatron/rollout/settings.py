@@ -1,6 +1,6 @@
 """Settings under `rollout` and `validation`."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
@@ -13,6 +13,8 @@ class EmbeddedSettings(Section):
     """Each rank's KV pool. By default 4 on a CPU; on a GPU, 80% of its memory less the weights."""
     max_rows: int = Field(default=512, ge=1)
     """The most samples decoded at once."""
+    shared_reads: bool = True
+    """On a GPU, read a prefix's KV once for all the samples that follow it. A CPU always does."""
 
 
 class RolloutSettings(Section):
@@ -38,8 +40,25 @@ class RolloutSettings(Section):
         """Engine and trainer take turns on the same devices."""
         return self.engine == "embedded" or self.sglang.colocated
 
+    def stock(self) -> Self:
+        """These settings with every decoding lever off: no drafts, no FP8 KV, and no shared reads."""
+        unshared = {"shared_reads": False}
+        return self.model_copy(
+            update={
+                "drafts": 0,
+                "kv_dtype": "auto",
+                "embedded": self.embedded.model_copy(update=unshared),
+                "sglang": self.sglang.model_copy(update=unshared),
+            }
+        )
+
+
+_Source = Annotated[str, Field(min_length=1)]
+
 
 class ValidationSettings(Section):
+    data: _Source | Annotated[tuple[_Source, ...], Field(min_length=1)] | None = None
+    """A set, or a list of sets, to validate on. By default, a part of the training set is held out."""
     size: int = Field(default=512, ge=0)
     """Questions held out of the training set, at most a tenth of it. With 0 there are none and η stays."""
     every: int = Field(default=10, ge=1)
