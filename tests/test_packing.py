@@ -2,7 +2,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pppo_megatron.model.packing import balance, pack
+from pppo_megatron.model.packing import (
+    SHARED_TOKENS,
+    balance,
+    pack,
+    pack_sequences,
+    sequence_length,
+    share_prompts,
+)
 from pppo_megatron.types import Row
 
 ids = st.lists(st.integers(1, 99), min_size=1, max_size=12)
@@ -33,7 +40,43 @@ def test_each_target_is_predicted_from_its_own_past(pairs, multiple):
     assert batch.boundaries.cu_seqlens_q.diff().tolist() == batch.boundaries.lengths
     seen = [
         [*flat[starts[int(batch.terms["row"][i])] : position + 1], int(batch.targets[i])]
-        for i, position in enumerate(batch.positions)
+        for i, position in enumerate(batch.predictors)
     ]
     assert seen == [prompt + tokens[: j + 1] for prompt, tokens in pairs for j in range(len(tokens))]
     assert not rows or batch.terms["token"].tolist() == batch.targets.tolist()
+
+
+@given(st.lists(st.tuples(st.integers(1, 4), st.integers(1, 400)), max_size=30), st.integers(1, 900))
+def test_rows_share_a_sequence_only_behind_one_prompt_and_within_the_limits(sizes, budget):
+    rows = [Row([7] * prompt, [8] * tokens) for prompt, tokens in sizes]
+    sequences = share_prompts(rows, budget)
+    assert sorted(number for sequence in sequences for number in sequence) == list(range(len(rows)))
+    for numbers in sequences:
+        sequence = [rows[number] for number in numbers]
+        assert all(row.prompt == sequence[0].prompt for row in sequence)
+        limit = min(budget, len(sequence[0].prompt) + SHARED_TOKENS)
+        assert len(sequence) == 1 or sequence_length(sequence) <= limit
+
+
+def test_a_prompt_is_read_once_for_its_short_rows():
+    rows = [Row([prompt] * 70, [9] * 21) for _ in range(8) for prompt in (1, 2)]
+    sequences = [[rows[number] for number in numbers] for numbers in share_prompts(rows, 8192)]
+    assert pack_sequences(sequences, 1, torch.device("cpu")).ids.shape == (1, 2 * (70 + 8 * 20))
+
+
+@given(
+    st.lists(st.tuples(ids, st.lists(ids, min_size=2, max_size=4)), min_size=1, max_size=4), st.integers(1, 8)
+)
+def test_behind_a_shared_prompt_each_target_sees_only_its_own_past(questions, multiple):
+    sequences = [[Row(prompt, tokens) for tokens in responses] for prompt, responses in questions]
+    batch = pack_sequences(sequences, multiple, torch.device("cpu"))
+    masks, positions = batch.boundaries.masks, batch.boundaries.position_ids
+    assert len(positions) == batch.ids.shape[1] and positions.max() < batch.boundaries.max_seqlen_q
+    visible = torch.block_diag(*(masks[number] for number in range(len(sequences))))
+    predictions = zip(batch.predictors, batch.targets, strict=True)
+    for row in (row for sequence in sequences for row in sequence):
+        for length, token in enumerate(row.tokens):
+            predictor, target = next(predictions)
+            seen = visible[predictor].nonzero()[:, 0]
+            assert batch.ids[0, seen].tolist() == row.prompt + row.tokens[:length] and target == token
+            assert positions[seen].tolist() == list(range(len(seen)))

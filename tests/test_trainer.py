@@ -17,7 +17,7 @@ from pppo_megatron.methods.objective import clipped_objective
 from pppo_megatron.methods.rows import prefix_rows
 from pppo_megatron.methods.settings import AlgorithmSettings
 from pppo_megatron.model.build import build_model, start_parallel
-from pppo_megatron.model.packing import row_length
+from pppo_megatron.model.packing import sequence_length, share_prompts
 from pppo_megatron.model.settings import ModelSettings, ParallelSettings
 from pppo_megatron.model.shards import import_weights
 from pppo_megatron.ranks import run_ranks
@@ -90,6 +90,8 @@ def check_gradients(world, layout, model, settings, one_row=False):
         for r in prefix_rows(groups)
     ]
     assert len(rows) == 1 if one_row else len(rows) > 5
+    if not one_row and trainer.passes.settings.micro_batch_tokens > 1:  # the test covers shared prompts
+        assert len(share_prompts(rows, trainer.passes.settings.micro_batch_tokens)) < len(rows)
     check_scores(trainer, policy, rows)  # first, as a scoring pass must leave no gradient behind
 
     result = trainer.update(rows, OBJECTIVE)
@@ -174,7 +176,7 @@ def check_waits(world, layout):
         waits = HostWaits(uploads=False)
         waits.around(trainer.update)(some, OBJECTIVE)
         found.append(waits.found)
-    assert sum(map(row_length, rows)) > 2 * trainer.passes.settings.micro_batch_tokens
+    assert sum(sequence_length([row]) for row in rows) > 2 * trainer.passes.settings.micro_batch_tokens
     assert found[0] == found[1] != []
 
 
@@ -189,6 +191,50 @@ def check_triton_rows(world, layout):
 
 def test_the_triton_head_gives_the_same_gradient():
     on_ranks({}, check_triton_rows)
+
+
+def check_plain_packing(world, layout):
+    with patch.object(passes, "share_prompts", lambda rows, _: [[number] for number in range(len(rows))]):
+        check_gradients(world, layout, {}, {})
+
+
+def test_rows_that_share_no_prompt_give_the_same_gradient():
+    on_ranks({}, check_plain_packing)
+
+
+def check_entropy(world, layout, bonus):
+    def objective(log_probs, terms):
+        gain = terms["advantage"] * log_probs
+        if bonus:  # not linear, so that each token's entropy has a gradient of its own
+            gain = gain + bonus * terms["entropy"].square()
+        return {"loss": -0.01 * gain.sum(), "entropy": terms["entropy"].sum()}
+
+    hf = tiny_model()
+    trainer, policy = make_trainer(world, hf, layout), copy.deepcopy(hf).double()
+    before = weights(trainer)
+    rows = prefix_rows(random_groups(policy, 4, ETA, TEMPERATURE))
+    result = trainer.update(rows, objective, entropy=True)
+
+    total = 0
+    for row in rows:
+        logits = policy(torch.tensor([row.prompt + row.tokens])).logits[0, len(row.prompt) - 1 : -1]
+        choices = torch.distributions.Categorical(logits=logits / TEMPERATURE)
+        terms = {"advantage": torch.tensor(row.terms["advantage"]), "entropy": choices.entropy()}
+        sums = objective(choices.log_prob(torch.tensor(row.tokens)), terms)
+        sums["loss"].backward()
+        total += sums["entropy"].item()
+    assert result["entropy"] == pytest.approx(total, rel=1e-5)
+    want = saved_names((name, parameter.grad) for name, parameter in policy.named_parameters())
+    assert_close({name: (before[name] - after) / 1000 for name, after in weights(trainer).items()}, want)
+
+
+@pytest.mark.parametrize(
+    ("layout", "bonus"),
+    [({}, 0.5), ({}, 0), pytest.param({"tensor": 2, "pipeline": 2}, 0.5, marks=pytest.mark.slow)],
+    ids=str,
+)
+def test_the_entropy_and_its_gradient_reach_the_objective(layout, bonus):
+    on_ranks(layout, check_entropy, bonus)
 
 
 def check_several_updates(world, layout):

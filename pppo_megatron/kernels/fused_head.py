@@ -24,9 +24,10 @@ RowKernel = Callable[[Tensor, float, Tensor, Any], Rows]
 
 
 def torch_rows(logits: Tensor, temperature: float, targets: Tensor, group: Any) -> Rows:
+    """The row kernel in plain torch, for a CPU."""
     logits = _tempered(logits, temperature)
     columns, mine = _local_columns(logits, targets, group)
-    picked = logits.gather(1, columns)[:, 0] * mine
+    picked = logits.gather(1, columns)[:, 0].where(mine, 0)
     peak = logits.amax(1)
     exponentials = logits.sub_(peak[:, None]).exp_()
     log_sums, picked = _from_all_ranks(group, peak + exponentials.sum(1).log(), picked)
@@ -34,21 +35,23 @@ def torch_rows(logits: Tensor, temperature: float, targets: Tensor, group: Any) 
 
     def backward(gradient: Tensor) -> Tensor:
         spread = exponentials.mul_((-gradient * (peak - log_sum).exp())[:, None])
-        return spread.scatter_add_(1, columns, (gradient * mine)[:, None])
+        return spread.scatter_add_(1, columns, gradient.where(mine, 0)[:, None])
 
     return picked.sum(0) - log_sum, backward
 
 
 def triton_rows(logits: Tensor, temperature: float, targets: Tensor, group: Any) -> Rows:
+    """The row kernel in Triton, which makes no float32 copy of the logits."""
     columns, mine = _local_columns(logits, targets, group)
-    picked = logits.gather(1, columns)[:, 0].float() * mine / temperature
+    picked = logits.gather(1, columns)[:, 0].float().where(mine, 0) / temperature
     log_sums, picked = _from_all_ranks(group, log_sum_exp(logits, 1 / temperature), picked)
-    log_sum, hits = log_sums.logsumexp(0), torch.where(mine, columns[:, 0], -1)
+    log_sum = log_sums.logsumexp(0)
+    hits = columns[:, 0].where(mine, -1)
     return picked.sum(0) - log_sum, partial(into_gradient, logits, 1 / temperature, log_sum, hits)
 
 
 def transformer_engine_rows(logits: Tensor, temperature: float, targets: Tensor, group: Any) -> Rows:
-    """Its kernel knows only cross-entropy. The objective enters its backward pass as each token's gradient."""
+    """Transformer Engine's cross-entropy as a row kernel. The objective enters as each token's gradient."""
     from transformer_engine.pytorch.cross_entropy import parallel_cross_entropy
 
     if temperature != 1:  # otherwise it reads bfloat16 as it is, and computes in float32
@@ -59,23 +62,65 @@ def transformer_engine_rows(logits: Tensor, temperature: float, targets: Tensor,
     return -losses.detach()[0], lambda gradient: torch.autograd.grad(losses, leaf, -gradient[None])[0][0]
 
 
+def entropy_rows(
+    logits: Tensor, temperature: float, targets: Tensor, group: Any
+) -> tuple[Tensor, Tensor, Callable[[Tensor, Tensor], Tensor]]:
+    """The targets' log-probs, each row's entropy, and a function from the gradients of both to the logits'.
+
+    It takes any row kernel's place when the objective needs entropies, and holds two float32 copies of the logits.
+    """
+    logits = _tempered(logits, temperature)
+    columns, mine = _local_columns(logits, targets, group)
+    picked = logits.gather(1, columns)[:, 0].where(mine, 0)
+    log_sums, picked = _from_all_ranks(group, logits.logsumexp(1), picked)
+    log_sum = log_sums.logsumexp(0)
+    log_policy = logits.sub_(log_sum[:, None])
+    policy = log_policy.exp()
+    weighted = log_policy.mul_(policy)
+    (parts,) = _from_all_ranks(group, weighted.sum(1))
+    entropy = -parts.sum(0)
+
+    def backward(log_prob_gradient: Tensor, entropy_gradient: Tensor) -> Tensor:
+        # For logit j, d log p(target) = [j is the target] − p_j, and dH = −p_j log p_j − p_j H.
+        gradient = weighted.mul_(-entropy_gradient[:, None])
+        gradient.addcmul_(policy, -(log_prob_gradient + entropy_gradient * entropy)[:, None])
+        return gradient.scatter_add_(1, columns, log_prob_gradient.where(mine, 0)[:, None])
+
+    return picked.sum(0) - log_sum, entropy, backward
+
+
 @dataclass(frozen=True)
 class FusedHead:
+    """The output layer. `chunk` is the number of tokens whose logits exist at one time."""
+
     group: Any
     temperature: float
     chunk: int
     kernel: RowKernel = torch_rows
 
     def train(
-        self, hidden: Tensor, weight: Tensor, targets: Tensor, loss: Callable[[Tensor, slice], Tensor]
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        loss: Callable[..., Tensor],
+        entropy: bool = False,
     ) -> Tensor:
-        """Add the gradient of Σ loss(log-probs, chunk) to `weight.main_grad`; return this rank's for `hidden`."""
+        """Add the loss's gradient to `weight.main_grad`, and return this rank's part of that for `hidden`.
+
+        The loss is the sum over chunks of `loss(log_probs, chunk)`, where `chunk` is a slice of the tokens. With
+        `entropy`, each token's entropy is a third argument, and its gradient counts too.
+        """
         hidden_gradient = torch.empty_like(hidden)
+        kernel: Callable[..., tuple] = entropy_rows if entropy else self.kernel
         for chunk, logits in self._logits(hidden, weight):
-            log_probs, backward = self.kernel(logits, self.temperature, targets[chunk], self.group)
+            *values, backward = kernel(logits, self.temperature, targets[chunk], self.group)
+            leaves = [value.detach().requires_grad_() for value in values]
             with torch.enable_grad():
-                (gradient,) = torch.autograd.grad(loss(log_probs.requires_grad_(), chunk), log_probs)
-            logits_gradient = backward(gradient / self.temperature).to(hidden.dtype)
+                chunk_loss = loss(leaves[0], chunk, *leaves[1:])
+                gradients = torch.autograd.grad(chunk_loss, leaves, materialize_grads=True)
+            logits_gradient = backward(*(gradient / self.temperature for gradient in gradients))
+            logits_gradient = logits_gradient.to(hidden.dtype)
             torch.mm(logits_gradient, weight, out=hidden_gradient[chunk])
             accumulate(weight.main_grad, logits_gradient.T, hidden[chunk])  # type: ignore[attr-defined]
             del logits, backward, logits_gradient  # before the next chunk's exist
@@ -89,8 +134,10 @@ class FusedHead:
             logits = _tempered(logits, self.temperature)
             columns, mine = _local_columns(logits, targets[chunk], self.group)
             expected = torch.linalg.vecdot(logits.softmax(1), logits)
-            local = logits.logsumexp(1), logits.gather(1, columns)[:, 0] * mine, expected, logits.sum(1)
-            log_sums, picked, expected, totals = _from_all_ranks(self.group, *local)
+            picked = logits.gather(1, columns)[:, 0].where(mine, 0)
+            log_sums, picked, expected, totals = _from_all_ranks(
+                self.group, logits.logsumexp(1), picked, expected, logits.sum(1)
+            )
             log_sum = log_sums.logsumexp(0)
             scores[chunk, 0] = picked.sum(0) - log_sum
             scores[chunk, 1] = log_sum - (log_sums.softmax(0) * expected).sum(0)
@@ -111,7 +158,7 @@ def _local_columns(logits: Tensor, targets: Tensor, group: Any) -> tuple[Tensor,
     """Each target's column in this rank's slice (0 if it lies in another's), and whether it is there."""
     columns = targets - group.rank() * logits.shape[1]
     mine = (columns >= 0) & (columns < logits.shape[1])
-    return (columns * mine)[:, None], mine
+    return columns.where(mine, 0)[:, None], mine
 
 
 def _from_all_ranks(group: Any, *values: Tensor) -> tuple[Tensor, ...]:

@@ -8,11 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK, WARPS = 4096, 8
+BLOCK = 4096
+WARPS = 8
 
 
 def log_sum_exp(logits: Tensor, scale: float) -> Tensor:
-    """Of each row of `scale` × `logits`."""
+    """The log-sum-exp of each row of `scale` × `logits`."""
     assert logits.is_contiguous()
     log_sums = logits.new_empty(len(logits), dtype=torch.float32)
     sum_rows[len(logits),](logits, log_sums, scale, logits.shape[1], BLOCK, num_warps=WARPS)
@@ -38,13 +39,15 @@ def sum_rows(
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    peak, total = tl.full([], float("-inf"), tl.float32), tl.full([], 0, tl.float32)
+    peak = tl.full([], float("-inf"), tl.float32)
+    total = tl.full([], 0, tl.float32)
     for first in range(0, width, BLOCK):
         columns = first + tl.arange(0, BLOCK)
         block = tl.load(logits + row * width + columns, columns < width, 0.0).to(tl.float32) * scale
         block = tl.where(columns < width, block, float("-inf"))
         higher = tl.maximum(peak, tl.max(block, 0))
-        peak, total = higher, total * tl.exp(peak - higher) + tl.sum(tl.exp(block - higher), 0)
+        total = total * tl.exp(peak - higher) + tl.sum(tl.exp(block - higher), 0)
+        peak = higher
     tl.store(log_sums + row, peak + tl.log(total))
 
 
@@ -63,6 +66,5 @@ def spread_rows(
     places = logits + row * width + columns
     block = tl.load(places, columns < width, 0.0).to(tl.float32) * scale
     hit = (columns == tl.load(targets + row)).to(tl.float32)
-    tl.store(
-        places, tl.load(gradient + row) * (hit - tl.exp(block - tl.load(log_sums + row))), columns < width
-    )
+    softmax = tl.exp(block - tl.load(log_sums + row))
+    tl.store(places, tl.load(gradient + row) * (hit - softmax), columns < width)

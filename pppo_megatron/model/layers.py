@@ -33,12 +33,16 @@ def whole_pack(query: Tensor, key: Tensor, value: Tensor, boundaries: Any) -> Te
 
 @sdpa_kernel(KERNELS)
 def each_sequence(query: Tensor, key: Tensor, value: Tensor, boundaries: Any) -> Tensor:
+    """One call for each sequence, on any device and in any type. Only this form lets rows share a prompt."""
     attended = []
-    for sequence in zip(*(t.split(boundaries.lengths) for t in (query, key, value)), strict=True):
-        q, k, v = (t.transpose(0, 1)[None] for t in sequence)
-        attended.append(
-            F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
-        )
+    # Each sequence as [1, heads, tokens, head size].
+    queries, keys, values = (
+        tensor.transpose(0, 1)[None].split(boundaries.lengths, dim=2) for tensor in (query, key, value)
+    )
+    for number, inputs in enumerate(zip(queries, keys, values, strict=True)):
+        mask = boundaries.masks.get(number)
+        output = F.scaled_dot_product_attention(*inputs, mask, is_causal=mask is None, enable_gqa=True)
+        attended.append(output[0].transpose(0, 1))
     return torch.cat(attended)
 
 

@@ -3,9 +3,9 @@
 import math
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from megatron.core import dist_checkpointing, parallel_state
@@ -33,6 +33,8 @@ NO_PICKLES = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY
 
 
 class Trainer:
+    """Updates, saves and exports the policy. Every rank makes one, and calls its methods in the same order."""
+
     @megatron_device()
     def __init__(
         self,
@@ -43,7 +45,9 @@ class Trainer:
         temperature: float,
         world: World,
     ) -> None:
-        self.gpt, self.hf, self.world = gpt, hf, world
+        self.gpt = gpt
+        self.hf = hf
+        self.world = world
         gpt.config.finalize_model_grads_func = finalize_model_grads  # sums norm and tied-embedding gradients
         reduction = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self.model = DistributedDataParallel(gpt.config, reduction, gpt)
@@ -51,7 +55,7 @@ class Trainer:
         self.passes = Passes(self.model, model, temperature, world)
         self._buffers = self.model.buffers + self.model.expert_parallel_buffers
         self._gradients = self._drop_gradients()
-        # A mixture's experts have an optimizer of their own.
+        # An MoE model's experts have an optimizer of their own.
         self._parts = [part for part in self.optimizer.chained_optimizers if part.optimizer]
         # Megatron can neither save nor load an Adam that has no state yet.
         for adam, master in self._masters():
@@ -59,12 +63,21 @@ class Trainer:
         self._count_updates_from(0)
 
     @megatron_device()
-    def update(self, rows: list[Row], objective: Objective) -> dict[str, float]:
-        """One optimizer step. Returns the objective's sums and `grad_norm`; if that is not finite, nothing changed."""
+    def update(self, rows: list[Row], objective: Objective, entropy: bool = False) -> dict[str, float]:
+        """Take one optimizer step on `rows`.
+
+        Args:
+            rows: The same on every rank. Each rank works on its share.
+            objective: From log-probs and the rows' terms to named sums, of which `loss` is minimised.
+            entropy: Give the objective each token's policy entropy as the term `entropy`, with its gradient.
+
+        Returns:
+            The objective's sums and `grad_norm`. If that is not finite, no weight has changed.
+        """
         self._gradients.restore()
         self.model.zero_grad_buffer()
         self.optimizer.zero_grad()
-        sums = self.passes.add_gradients(rows, objective)
+        sums = self.passes.add_gradients(rows, objective, entropy)
         self.optimizer.prepare_grads()
         norm = float(self.optimizer.get_grad_norm())
         if math.isfinite(norm):  # Megatron checks this only under fp16 loss scaling
@@ -74,16 +87,17 @@ class Trainer:
         return sums | {"grad_norm": norm}
 
     def set_learning_rate(self, rate: float) -> None:
-        """For the updates from now on."""
+        """Set the learning rate of all later updates."""
         for part in self._parts:
             for group in part.optimizer.param_groups:
                 group["lr"] = rate
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The whole model's weights, under their Hugging Face names."""
         return export_weights(self.gpt, self.hf, self.world)
 
     def offload(self) -> Offload:
-        """Free the device until the result's `restore`."""
+        """Move the weights and the optimizer's state to the host, until the result's `restore` is called."""
         tensors = [buffer.param_data for buffer in self._buffers]
         for adam, master in self._masters():
             tensors += [master, *(adam.state[master][name] for name in MOMENTS)]
@@ -91,11 +105,13 @@ class Trainer:
 
     @megatron_device()
     def save(self, folder: Path) -> None:
+        """Write the weights and the optimizer's state as a Megatron distributed checkpoint."""
         dist_checkpointing.save(self._sharded_state(loading=False) | {"updates": self._updates}, str(folder))
 
     @megatron_device()
     def load(self, folder: Path) -> None:
-        with patch.dict(os.environ, NO_PICKLES):
+        """Read what `save` wrote, in this parallel layout or any other."""
+        with _environment(NO_PICKLES):
             state = dist_checkpointing.load(self._sharded_state(loading=True), str(folder))
         self.gpt.load_state_dict(state["model"], strict=False)  # only `_extra_state` can be missing
         for number, part in enumerate(self._parts):
@@ -118,13 +134,16 @@ class Trainer:
         return {"model": model, "optimizer": {number: part for number, part in enumerate(parts) if part}}
 
     def _drop_gradients(self) -> Offload:
-        """They exist only during an update, which leaves room for the engine's weights at a sync."""
+        """Gradients exist only during an update, which leaves room for the engine's weights at a sync."""
         return Offload([buffer.grad_data for buffer in self._buffers], keep=False)
 
     def _masters(self) -> list[tuple[Any, Tensor]]:
         """This rank's slices of the fp32 weights, each with its Adam."""
-        adams = (part.optimizer for part in self._parts)
-        return [(adam, master) for adam in adams for group in adam.param_groups for master in group["params"]]
+        masters = []
+        for part in self._parts:
+            for group in part.optimizer.param_groups:
+                masters += [(part.optimizer, master) for master in group["params"]]
+        return masters
 
     def _count_updates_from(self, updates: int) -> None:
         """torch's Adam counts by parameter; Transformer Engine's and apex's count by group."""
@@ -137,6 +156,19 @@ class Trainer:
                         adam.state[master]["step"] = master.new_tensor(float(updates))
                 else:
                     group["step"] = updates
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Set environment variables for the length of a `with` block."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _optimizer_config(settings: OptimizerSettings, config: Any) -> OptimizerConfig:

@@ -27,7 +27,7 @@ class FullLogits:
         return -vocab_parallel_cross_entropy((hidden @ weight.T)[None], targets[None]).T.expand(-1, 3)
 
     def train(
-        self, hidden: Tensor, weight: Any, targets: Tensor, loss: Callable[[Tensor, slice], Tensor]
+        self, hidden: Tensor, weight: Any, targets: Tensor, loss: Callable[..., Tensor], entropy: bool
     ) -> Tensor:
         logits = (hidden @ weight.T).requires_grad_()
         with torch.enable_grad():
