@@ -13,8 +13,9 @@ from pppo_megatron.data.problem import Problem
 from pppo_megatron.rewards.choice import chosen_letter
 from pppo_megatron.rewards.extraction import MAX_ANSWER, stated_answer
 from pppo_megatron.rewards.notation import plain_verdict
-from pppo_megatron.rewards.pool import Grader, Verdict
+from pppo_megatron.rewards.pool import Grader
 from pppo_megatron.rewards.settings import GradingSettings
+from pppo_megatron.rewards.verdict import UNFINISHED
 
 pytest.importorskip("math_verify")
 
@@ -171,7 +172,7 @@ def grade():
 )
 def test_labelled_case(grade, case):
     verdict = grade(case["gold"], case["response"], case["answer_type"], case["truncated"])
-    assert verdict == Verdict(case["correct"])
+    assert (verdict.correct, verdict.exhausted) == (case["correct"], False)
 
 
 @pytest.mark.parametrize(
@@ -179,11 +180,12 @@ def test_labelled_case(grade, case):
     [*rows(VALUES, r"So $\boxed{{{}}}$."), *rows(REPLIES), *rows(CHOICES, answer_type="choice")],
 )
 def test_variation(grade, gold, response, answer_type, correct):
-    assert grade(gold, response, answer_type) == Verdict(correct)
+    verdict = grade(gold, response, answer_type)
+    assert (verdict.score, verdict.correct, verdict.exhausted) == (correct, correct, False)
 
 
 def test_a_truncated_response_is_wrong_even_with_its_answer(grade):
-    assert grade("5", r"</think>\boxed{5}", truncated=True) == Verdict(False)
+    assert grade("5", r"</think>\boxed{5}", truncated=True) == UNFINISHED
 
 
 def test_math500_golds_match_their_own_answers_and_no_other(grade, shared_data):

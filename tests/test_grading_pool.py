@@ -13,9 +13,12 @@ import pytest
 from pppo_megatron.cli.grade import grade_file
 from pppo_megatron.data.problem import Problem
 from pppo_megatron.errors import InputError, RunError
-from pppo_megatron.rewards.pool import Grader, Verdict
+from pppo_megatron.rewards.pool import Grader
 from pppo_megatron.rewards.settings import GradingSettings
+from pppo_megatron.rewards.verdict import EXHAUSTED, UNFINISHED, Verdict
 
+RIGHT = Verdict(1.0, True)
+WRONG = Verdict(0.0, False)
 PROBLEM = Problem("id", "question", "43")
 VERIFIER = """
 import os, pathlib, subprocess, sys, time
@@ -48,7 +51,7 @@ def check(question, response, gold):
     if response == "raise":
         raise KeyError("oops")
     if response == "score":
-        return 0.5
+        return float("nan")
     return (question, gold) == ("question", "43") and response != "wrong" and "torch" not in sys.modules
 
 def short(response):
@@ -110,20 +113,20 @@ def test_plain_cases_start_no_process():
 @pytest.mark.parametrize("verifier", ["mine:check", "mine.py:check"])
 def test_a_verifier_decides(verifier):
     with custom(verifier=verifier) as grader:
-        assert grader.submit(PROBLEM, "right").result() == Verdict(True)
-        assert grader.submit(PROBLEM, "wrong").result() == Verdict(False)
-        assert grader.submit(PROBLEM, "right", truncated=True).result() == Verdict(False)
+        assert grader.submit(PROBLEM, "right").result() == RIGHT
+        assert grader.submit(PROBLEM, "wrong").result() == WRONG
+        assert grader.submit(PROBLEM, "right", truncated=True).result() == UNFINISHED
 
 
 @pytest.mark.parametrize(
     ("verifier", "cause"),
     [
-        ("mine", "module:function"),
-        ("", "module:function"),
+        ("mine", "module:name"),
+        ("", "module:name"),
         ("absent:check", "No module named 'absent'"),
         ("absent.py:check", "No such file"),
-        ("mine:absent", "no function absent"),
-        ("mine:short", "three arguments"),
+        ("mine:absent", "no function or class named absent"),
+        ("mine:short", "must take"),
     ],
 )
 def test_a_bad_verifier_is_refused_at_once(verifier, cause):
@@ -132,7 +135,8 @@ def test_a_bad_verifier_is_refused_at_once(verifier, cause):
 
 
 @pytest.mark.parametrize(
-    ("response", "cause"), [("raise", "KeyError.*mine.py"), ("score", "0.5"), ("crash", "exit status 3")]
+    ("response", "cause"),
+    [("raise", "KeyError.*mine.py"), ("score", "problem id .*question.*nan"), ("crash", "exit status 3")],
 )
 def test_a_failing_verifier_stops_the_run(response, cause):
     with custom() as grader, pytest.raises(RunError, match=cause):
@@ -148,14 +152,14 @@ def test_a_failing_verifier_stops_the_run(response, cause):
     ],
 )
 def test_an_exhausting_answer_is_wrong_and_costs_the_next_nothing(response, limits):
-    with custom(**limits) as grader:
+    with custom(timeout_is_wrong=True, **limits) as grader:
         futures = [grader.submit(PROBLEM, text) for text in (response, "right")]
-        assert [future.result(timeout=60) for future in futures] == [Verdict(False, True), Verdict(True)]
+        assert [future.result(timeout=60) for future in futures] == [EXHAUSTED, RIGHT]
 
 
 def test_waiting_for_a_busy_cpu_is_not_charged():
     with custom(time_limit_seconds=0.7) as grader:
-        assert grader.submit(PROBLEM, "crowded").result(timeout=60) == Verdict(True)
+        assert grader.submit(PROBLEM, "crowded").result(timeout=60) == RIGHT
 
 
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGSTOP])
@@ -164,7 +168,7 @@ def test_a_lost_worker_is_replaced_and_its_job_retried(folder, sent):
         future = grader.submit(PROBLEM, "wait")
         busy_worker(folder).send_signal(sent)
         (folder / "go").touch()
-        assert future.result(timeout=60) == Verdict(True)
+        assert future.result(timeout=60) == RIGHT
     assert len(set((folder / "pids").read_text().split())) == 2
 
 
@@ -225,7 +229,7 @@ def test_cancelling_one_of_two_equal_answers_leaves_the_other():
     with Grader(GradingSettings(workers=1)) as grader:
         first, second = (grader.submit(PROBLEM, r"\boxed{86/2}") for _ in range(2))
         assert first.cancel()
-        assert second.result(timeout=120) == Verdict(True)
+        assert second.result(timeout=120) == RIGHT
         assert grader.submit(PROBLEM, r"Again \boxed{86/2}").done()
 
 

@@ -1,1 +1,1 @@
-"""Answer extraction and checking, in worker processes that can be killed."""
+"""Rewards: functions from a question, a response and a gold to a score, and the processes that run them."""

@@ -109,8 +109,3 @@ def _rounds_to(value: Any, text: str) -> bool:
     if value.is_Rational and 10 ** value.q.bit_length() % value.q == 0:
         return False
     return bool(abs(value - sympy.Rational(decimal[1])) * 2 * 10 ** len(decimal[2]) < 1)
-
-
-def warm_up() -> None:
-    """The parser and sympy build their tables on first use, which is no answer's fault."""
-    reply_matches(r"\frac{1}{\sqrt{2}} (x + 1)^2", r"It is $\frac{\sqrt{2}}{2} (x^2 + 2x + 1)$.")

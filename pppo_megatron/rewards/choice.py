@@ -1,8 +1,9 @@
 """Multiple choice: which letter a reply picks."""
 
 import re
+from collections.abc import Sequence
 
-from pppo_megatron.rewards.extraction import MAX_ANSWER, statements
+from pppo_megatron.rewards.extraction import MAX_ANSWER, accepted_golds, final_reply, statements
 from pppo_megatron.rewards.notation import tidy
 
 _PICK = re.compile(
@@ -21,6 +22,22 @@ _PHRASE = re.compile(
     r"|I (?:choose|pick)|final answer\**(?=\n))[:\s]+"
     r"|(?=[Oo]ption \W{0,3}[A-Z]\W{0,3} is (?:the )?correct)"
 )
+
+
+def choice_reward(question: str, response: str, gold: str | Sequence[str]) -> float:
+    """1 if the response picks the gold's letter and no other, otherwise 0.
+
+    Args:
+        question: Not read.
+        response: The whole response. Only the text after the last `</think>` counts.
+        gold: The right option's letter, or several letters of which any is right.
+
+    Example:
+        >>> choice_reward("", "The answer is (B).", "B")
+        1.0
+    """
+    chosen = chosen_letter(final_reply(response) or "")
+    return float(chosen is not None and any(letter(text) == chosen for text in accepted_golds(gold)))
 
 
 def letter(text: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from collections.abc import Sequence
 
 MAX_ANSWER = 1000
 """Characters. Nothing longer is an answer, which bounds the cost of every later step."""
@@ -21,6 +22,11 @@ _REMARK = re.compile(
 _LEAD_IN = re.compile(r"^.*\b(?:is|are|equals|be) (?=.*[\d$\\])")
 _LAYOUT = re.compile(r"\\(?:text|q?quad|[,;: ()\[\]])|[\s${}*]|\b[a-zA-Z](?:_\{?\d\}?)? ?=")
 _JOINER = re.compile(r",|,?and|[,(]?or(?!rather)[a-z,]{0,20}")
+
+
+def accepted_golds(gold: str | Sequence[str]) -> tuple[str, ...]:
+    """A built-in reward's `gold` argument, which is one answer or several, as a tuple."""
+    return (gold,) if isinstance(gold, str) else tuple(gold)
 
 
 def final_reply(response: str) -> str | None:

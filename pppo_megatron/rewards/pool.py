@@ -1,68 +1,80 @@
 """The grader: settles plain cases at once, and hands the rest to worker processes."""
 
-import re
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import lru_cache, partial
-from typing import Self
+from collections import OrderedDict
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, Self
 
 from pppo_megatron.data.problem import Problem
-from pppo_megatron.errors import InputError, RunError
-from pppo_megatron.rewards.choice import chosen_letter, letter
-from pppo_megatron.rewards.extraction import MAX_ANSWER, final_reply, stated_answer
-from pppo_megatron.rewards.notation import plain_verdict
-from pppo_megatron.rewards.process import Job, Worker
+from pppo_megatron.errors import InputError
+from pppo_megatron.rewards.choice import choice_reward, chosen_letter, letter
+from pppo_megatron.rewards.extraction import final_reply, stated_answer
+from pppo_megatron.rewards.maths import Comparison, without_algebra
 from pppo_megatron.rewards.settings import GradingSettings
+from pppo_megatron.rewards.signature import Signature
+from pppo_megatron.rewards.verdict import UNFINISHED, Verdict
+from pppo_megatron.rewards.workers import WorkerPool
 
-_OPTION = re.compile(r"[^(]{0,12}\([A-E]\)[ }$]*")
-
-
-@dataclass(frozen=True, slots=True)
-class Verdict:
-    correct: bool
-    exhausted: bool = False
-    """The answer itself ran into the time or memory limit, which makes it wrong."""
+_REMEMBERED_COMPARISONS = 8192
 
 
 class Grader:
+    """Scores responses with the reward that `settings` name. Close it, or use it in a `with` block.
+
+    Attributes:
+        columns: The columns that the verifier needs in `Problem.columns`.
+        optional_columns: The columns that it takes if the set has them.
+        needs_gold: Whether every problem must have a gold, as for the built-in rewards.
+        reads_unfinished: Whether the text of a response that was cut off is needed.
+
+    Raises:
+        InputError: The user's verifier cannot be imported, or has the wrong signature.
+    """
+
     def __init__(self, settings: GradingSettings) -> None:
         self._settings = settings
-        self._closing = threading.Event()
-        # The executor adds a thread only when all are busy, and each thread keeps one process.
-        self._threads = ThreadPoolExecutor(settings.workers, "grader")
-        self._workers: dict[int, Worker] = {}
-        self._shared = lru_cache(maxsize=8192)(lambda job: self._threads.submit(self._run, job))
-        if settings.verifier is not None:
-            try:
-                self._threads.submit(self._run, None).result()
-            except BaseException as error:
-                self.close()
-                if isinstance(error, RunError):
-                    raise InputError(f"grading.verifier: {error}") from None
-                raise
+        self._workers = WorkerPool("math" if settings.verifier is None else settings.verifier, settings)
+        self._signature = Signature() if settings.user_verifier is None else self._load_verifier()
+        self._comparisons: OrderedDict[Comparison, Future[Verdict]] = OrderedDict()
+        self._lock = threading.Lock()
+        self.columns = self._signature.columns
+        self.optional_columns = self._signature.optional_columns
+        self.needs_gold = settings.user_verifier is None
+        self.reads_unfinished = settings.grade_unfinished
 
     def submit(self, problem: Problem, response: str, truncated: bool = False) -> Future[Verdict]:
-        """Never blocks. A failure that is not the answer's fault comes through the future as RunError."""
-        future: Future[Verdict] = Future()
-        reply = None if truncated else final_reply(response)
-        if reply is None:
-            future.set_result(Verdict(False))
-        elif self._settings.verifier:
-            return self._threads.submit(self._run, ("verifier", (problem.question, response, problem.answer)))
-        elif isinstance(outcome := _triage(problem, reply), bool):
-            future.set_result(Verdict(outcome))
-        else:
-            # Equal jobs share one computation, but each caller has a future of its own to cancel.
-            self._shared(outcome).add_done_callback(partial(_forward, future))
-        return future
+        """Starts to grade one response, and never blocks.
+
+        Pass the verdicts of each question through `with_lowest_scores` before comparing their scores.
+
+        Args:
+            problem: What was asked.
+            response: The whole response, thinking included.
+            truncated: Whether the response was cut off by the cap.
+
+        Returns:
+            A future of the verdict. A failure that is not the answer's fault comes through it as RunError.
+        """
+        reply = None if truncated and not self.reads_unfinished else final_reply(response)
+        if reply is None and not self.reads_unfinished:
+            return _done(UNFINISHED)
+        if self._settings.user_verifier is not None:
+            return self._call_verifier(problem, response)
+        golds = (problem.answer, *problem.other_answers)
+        if self._settings.verifier == "math-verify":
+            return self._workers.submit((problem.question, response, golds), {}, _subject(problem))
+        if self._settings.verifier == "choice" or (self._settings.verifier is None and _is_choice(problem)):
+            score = choice_reward(problem.question, response, golds)
+            return _done(Verdict(score, score == 1))
+        outcome = without_algebra(reply or "", golds)
+        if isinstance(outcome, bool):
+            return _done(Verdict(float(outcome), outcome))
+        return self._compare(outcome, problem, response)
 
     def close(self) -> None:
         """Ends the workers. Responses still waiting fail with RunError."""
-        self._closing.set()
-        self._threads.shutdown()
-        for worker in self._workers.values():
-            worker.stop()
+        self._workers.close()
 
     def __enter__(self) -> Self:
         return self
@@ -70,24 +82,62 @@ class Grader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, job: Job | None) -> Verdict:
-        worker = self._workers.setdefault(threading.get_ident(), Worker(self._settings, self._closing))
-        correct = worker.run(job)
-        return Verdict(bool(correct), exhausted=correct is None)
+    def _load_verifier(self) -> Signature:
+        try:
+            return self._workers.load()
+        except InputError as error:
+            self.close()
+            raise InputError(f"grading.verifier={self._settings.verifier}: {error}") from None
+        except BaseException:
+            self.close()
+            raise
+
+    def _call_verifier(self, problem: Problem, response: str) -> Future[Verdict]:
+        arguments: list[Any] = [problem.question, response]
+        if self._signature.takes_gold:
+            arguments.append(problem.gold if problem.gold is not None else problem.answer or None)
+        wanted = self.columns + self.optional_columns
+        columns = {name: problem.columns[name] for name in wanted if name in problem.columns}
+        return self._workers.submit(tuple(arguments), columns, _subject(problem))
+
+    def _compare(self, comparison: Comparison, problem: Problem, response: str) -> Future[Verdict]:
+        """Equal comparisons share one computation, but each caller has a future of its own to cancel."""
+        with self._lock:
+            if comparison not in self._comparisons:
+                arguments = (problem.question, response, comparison.golds)
+                self._comparisons[comparison] = self._workers.submit(arguments, {}, _subject(problem))
+            self._comparisons.move_to_end(comparison)
+            shared = self._comparisons[comparison]
+            if len(self._comparisons) > _REMEMBERED_COMPARISONS:
+                self._comparisons.popitem(last=False)
+        future: Future[Verdict] = Future()
+        shared.add_done_callback(partial(_forward, future))
+        return future
 
 
-def _triage(problem: Problem, reply: str) -> bool | Job:
-    """The verdict where the text alone gives it, or else the job that will."""
-    gold = problem.answer
-    if len(gold) > MAX_ANSWER:
-        return False
-    if (problem.answer_type == "choice" or _OPTION.fullmatch(gold)) and (option := letter(gold)):
-        return chosen_letter(reply) == option
-    answer = stated_answer(reply)
-    if answer is None:
-        return ("reply", (gold, reply[-MAX_ANSWER:])) if reply.strip() else False
-    verdict = plain_verdict(gold, answer)
-    return ("answer", (gold, answer)) if verdict is None else verdict
+def extracted_answer(problem: Problem, response: str) -> str | None:
+    """The answer that the built-in rewards read in a response: a letter, a box's content or an answer line.
+
+    None if the thinking is unclosed or no answer is stated. It starts no process and does no algebra.
+    """
+    reply = final_reply(response)
+    if reply is None:
+        return None
+    return chosen_letter(reply) if _is_choice(problem) else stated_answer(reply) or None
+
+
+def _is_choice(problem: Problem) -> bool:
+    return problem.answer_type == "choice" and letter(problem.answer) is not None
+
+
+def _subject(problem: Problem) -> str:
+    return f"problem {problem.id} ({problem.question[:60]!r})"
+
+
+def _done(verdict: Verdict) -> Future[Verdict]:
+    future: Future[Verdict] = Future()
+    future.set_result(verdict)
+    return future
 
 
 def _forward(target: Future[Verdict], source: Future[Verdict]) -> None:

@@ -1,77 +1,29 @@
-"""The parent's hold on one worker: starts it, meters each job, and replaces it when it is spent or lost."""
+"""The parent's handle on one grading process: starts it, talks to it, meters it and ends it."""
 
-import logging
 import os
 import signal
 import subprocess
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import Pipe
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import psutil
 
-from pppo_megatron.errors import RunError
-from pppo_megatron.rewards.settings import GradingSettings
-
-logger = logging.getLogger(__name__)
-
-Job = tuple[str, tuple[str, ...]]
-"""The name of a function in the worker, and its arguments."""
-
-_TICK = 0.05
-_START_SECONDS = 300
-_ATTEMPTS = 3
+TICK_SECONDS = 0.05
+"""How often a busy process is metered."""
 
 
-class Worker:
-    """Use it from one thread that outlives it: the process dies with the thread that started it."""
+class WorkerProcess:
+    """Create it on a thread that outlives it: the process dies with the thread that started it."""
 
-    def __init__(self, settings: GradingSettings, closing: threading.Event) -> None:
-        self._settings, self._closing = settings, closing
-        self._process: subprocess.Popen[bytes] | None = None
-
-    def run(self, job: Job | None) -> bool | None:
-        """The verdict, or None if the job ran into a limit. With no job, only starts the process."""
-        for _ in range(_ATTEMPTS):
-            self._check_open()
-            try:
-                pid = self._process.pid if self._process else self._start()
-                if job is None:
-                    return None
-                self._connection.send(job)
-                kind, value = self._watch(psutil.Process(pid))
-            except (EOFError, OSError, psutil.Error) as error:
-                cause = f"exit status {self.stop()}" if self._process else str(error)
-                logger.warning("A grading worker was lost (%s).", cause)
-                continue
-            if kind == "error":
-                raise RunError(f"The verifier {self._settings.verifier or 'math-verify'} failed: {value}")
-            if kind == "exhausted":
-                self.stop()
-            return value
-        raise RunError(
-            f"A grading worker was lost {_ATTEMPTS} times running ({cause}). "
-            "Check that the machine has memory to spare and that the verifier does not crash."
-        )
-
-    def stop(self) -> int | None:
-        process, self._process = self._process, None
-        if process is None:
-            return None
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # with whatever a verifier started
-        self._connection.close()
-        return process.wait()
-
-    def _start(self) -> int:
-        self._connection, theirs = Pipe()
-        arguments = [str(theirs.fileno()), str(os.getpid())]
-        if self._settings.verifier is not None:
-            arguments.append(self._settings.verifier)
+    def __init__(self, verifier: str) -> None:
+        self.connection, theirs = Pipe()
+        arguments = [str(theirs.fileno()), str(os.getpid()), verifier]
         with theirs:
-            self._process = subprocess.Popen(
+            self._process = psutil.Popen(
                 [sys.executable, "-P", "-m", "pppo_megatron.rewards.worker", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # a verifier's prints must not mix with results
@@ -79,30 +31,34 @@ class Worker:
                 start_new_session=True,  # Ctrl-C is for the parent alone
                 env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", "PYTHONHASHSEED": "0"},
             )
-        answered = any(self._poll() for _ in range(int(_START_SECONDS / _TICK)))
-        kind, reason = self._connection.recv() if answered else ("error", f"no sign in {_START_SECONDS} s")
-        if kind == "error":
-            self.stop()
-            raise RunError(f"Cannot load {self._settings.verifier or 'math-verify'}: {reason}")
-        return self._process.pid
+        # A process that is stuck stops reading. Sending from another thread leaves ours free to notice.
+        self._sender = ThreadPoolExecutor(1, "grader-sender")
+        self._cpu_seconds = 0.0
 
-    def _check_open(self) -> None:
-        if self._closing.is_set():
-            raise RunError("The grader was closed before this response was graded.")
+    def send(self, message: Any) -> None:
+        self._sender.submit(self.connection.send_bytes, ForkingPickler.dumps(message))
 
-    def _poll(self) -> bool:
-        self._check_open()
-        return self._connection.poll(_TICK)
+    def resident_mb(self) -> float:
+        return self._process.memory_info().rss / 2**20
 
-    def _watch(self, process: psutil.Process) -> tuple[str, Any]:
-        """Charges the job for computing and for sleeping, but not for waiting its turn on a busy CPU."""
-        spent, cpu, memory = 0.0, sum(process.cpu_times()[:2]), process.memory_info().rss
-        while not self._poll():
-            status, before, cpu = process.status(), cpu, sum(process.cpu_times()[:2])
-            if status == psutil.STATUS_STOPPED:
-                raise EOFError
-            spent += _TICK if status == psutil.STATUS_SLEEPING else cpu - before
-            grown = (process.memory_info().rss - memory) / 2**20
-            if spent > self._settings.time_limit_seconds or grown > self._settings.memory_limit_mb:
-                return "exhausted", None
-        return self._connection.recv()
+    def cpu_seconds_since_last_asked(self) -> float:
+        times = self._process.cpu_times()
+        before = self._cpu_seconds
+        self._cpu_seconds = times.user + times.system
+        return self._cpu_seconds - before
+
+    def charge_for_tick(self) -> float:
+        """The seconds that the last tick cost: computing and sleeping count, waiting for a CPU does not."""
+        status = self._process.status()
+        if status == psutil.STATUS_STOPPED:
+            raise EOFError("the process was stopped")
+        computed = self.cpu_seconds_since_last_asked()
+        return TICK_SECONDS if status == psutil.STATUS_SLEEPING else computed
+
+    def stop(self) -> int:
+        """Kills the process, with whatever a verifier started, and returns its exit status."""
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._sender.shutdown(cancel_futures=True)
+        self.connection.close()
+        return int(self._process.wait())
