@@ -1,9 +1,9 @@
 """Guessing a sample's next tokens from the n-grams of its question's samples. There is no draft model.
 
 PPPO samples one question 72 times, and those samples repeat each other and themselves. For each context, which
-is a run of n tokens in one question's samples or in any text, a hash table holds the token that usually came
-next. A position has contexts of several lengths, and they vote. What a vote weighs is learned as the text
-arrives, by multinomial logistic regression, so no weight is fitted to any data beforehand.
+is a run of n tokens in one question's samples, a hash table holds the token that usually came next. A position
+has contexts of several lengths, and they vote. What a vote weighs is learned as the text arrives, by multinomial
+logistic regression, so no weight is fitted to any data beforehand.
 
 A draft is only a guess: an engine accepts it if the model draws the same token. So the table may be lossy, and
 its size is fixed. A new context overwrites the one in its place.
@@ -15,12 +15,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-QUESTION_ORDERS = (1, 2, 3, 4, 6, 9, 16)
-"""The lengths of the contexts that are looked up in the samples of the same question."""
-COMMON_ORDERS = (1, 2, 3)
-"""The lengths of those that are looked up in all text. They matter while a question has few samples."""
-LONGEST = max(QUESTION_ORDERS)
-CONTEXTS = len(QUESTION_ORDERS) + len(COMMON_ORDERS)
+ORDERS = (1, 2, 3, 4, 6, 9, 16)
+"""The lengths of the contexts that vote."""
+LONGEST = max(ORDERS)
+CONTEXTS = len(ORDERS)
 MOST_COUNTED = 3
 LEARNING_RATE = 0.05
 
@@ -65,7 +63,7 @@ class Drafter:
     """Call `learn` with the texts that grew, then `draft`. The same calls always give the same drafts.
 
     Args:
-        table_bits: the table has 2**table_bits entries of 8 bytes. A token fills about five.
+        table_bits: the table has 2**table_bits entries of 8 bytes. A token fills about four.
 
     Example:
         >>> drafter = Drafter(table_bits=16)
@@ -159,7 +157,6 @@ def _window(text: Text, end: int) -> list[int]:
 def _hash_multipliers() -> np.ndarray:
     """A window times this matrix is the multiply-shift hash of each of its contexts."""
     multipliers = np.random.default_rng(0).integers(2**64, size=(1 + LONGEST, CONTEXTS), dtype=np.uint64) | 1
-    multipliers[0, len(QUESTION_ORDERS) :] = 0
-    for context, order in enumerate(QUESTION_ORDERS + COMMON_ORDERS):
+    for context, order in enumerate(ORDERS):
         multipliers[1 : 1 + LONGEST - order, context] = 0
     return multipliers
