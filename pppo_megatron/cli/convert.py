@@ -12,4 +12,5 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     from pppo_megatron.training.convert import convert
 
-    convert(arguments.source, arguments.target, arguments.to and arguments.to == "mcore")
+    to_megatron = None if arguments.to is None else arguments.to == "mcore"
+    convert(arguments.source, arguments.target, to_megatron)

@@ -9,12 +9,13 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from pppo_megatron.model.architectures import architecture
 from pppo_megatron.model.backends import uses_apex_fusion, uses_transformer_engine
 from pppo_megatron.model.cpu import megatron_device
 from pppo_megatron.model.layers import Norm, PackedAttention
 from pppo_megatron.model.layout import expert_count, stage_layers
+from pppo_megatron.model.rope import attention_factor, scaled_frequencies
 from pppo_megatron.model.settings import ModelSettings, ParallelSettings
 from pppo_megatron.model.weight_map import fused_norms
 
@@ -30,9 +31,8 @@ def start_parallel(parallel: ParallelSettings) -> None:
         expert_tensor_parallel_size=1,
         distributed_timeout_minutes=60,
     )
-    tensor_parallel.model_parallel_cuda_manual_seed(
-        0
-    )  # recomputation needs the tracker; nothing draws from it
+    # Recomputation needs Megatron's random-state tracker, though nothing draws from it.
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
 
 
 @megatron_device()
@@ -51,12 +51,14 @@ def build_model(hf: Any, model: ModelSettings, parallel: ParallelSettings) -> GP
         rotary_base=hf.rope_parameters["rope_theta"],
     )
     device = torch.cuda.current_device()
-    if (scaling := hf.rope_parameters["rope_type"]) != "default":
-        gpt.rotary_pos_emb.inv_freq = ROPE_INIT_FUNCTIONS[scaling](hf)[0].to(device)
+    if (frequencies := scaled_frequencies(hf)) is not None:
+        gpt.rotary_pos_emb.inv_freq = frequencies.to(device)
     return gpt.to(device, config.params_dtype)
 
 
 def transformer_config(hf: Any, model: ModelSettings, parallel: ParallelSettings) -> TransformerConfig:
+    """Megatron's description of the model that the Hugging Face config `hf` describes."""
+    family = architecture(hf)
     dtype = getattr(torch, model.dtype)
     options = (
         _transformer_engine_options(model, hf)
@@ -86,7 +88,10 @@ def transformer_config(hf: Any, model: ModelSettings, parallel: ParallelSettings
         kv_channels=hf.head_dim,
         normalization="RMSNorm",
         layernorm_epsilon=hf.rms_norm_eps,
-        qk_layernorm=hf.model_type != "llama",
+        qk_layernorm=family.qk_norm,
+        add_qkv_bias=family.qkv_bias,
+        # YaRN scales queries and keys. Scaling their product is the same, and keeps Transformer Engine's fused RoPE.
+        softmax_scale=attention_factor(hf) ** 2 * hf.head_dim**-0.5,
         gated_linear_unit=True,
         activation_func=F.silu,
         bias_activation_fusion=uses_transformer_engine(model) or torch.cuda.is_available(),
@@ -134,10 +139,11 @@ def _local_layers(config: TransformerConfig) -> TransformerBlockSubmodules:
         qk_layernorm=config.qk_layernorm,
         normalization="RMSNorm",
     )
-    layer, attention = spec.submodules, spec.submodules.self_attention.submodules
+    layer = spec.submodules
+    attention = layer.self_attention.submodules
     layer.input_layernorm = layer.pre_mlp_layernorm = Norm
     attention.core_attention = PackedAttention
-    # Megatron's own table renames a mixture's norm too, which Transformer Engine's spec does not.
+    # Megatron's own table renames the norm before an MoE layer too, which Transformer Engine's spec does not.
     layer.sharded_state_dict_keys_map = fused_norms(bool(config.num_moe_experts))
     if config.qk_layernorm:
         attention.q_layernorm = attention.k_layernorm = Norm

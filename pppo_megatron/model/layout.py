@@ -3,22 +3,29 @@
 from typing import Any
 
 from pppo_megatron.errors import InputError
+from pppo_megatron.model.architectures import architecture
 from pppo_megatron.model.settings import ParallelSettings
 
 
 def expert_count(config: Any) -> int:
-    return config.num_experts if config.model_type == "qwen3_moe" else 0
+    """The experts in each layer, or 0 for a dense model."""
+    return config.num_experts if architecture(config).moe else 0
 
 
 def stage_layers(layers: int, stages: int) -> list[int]:
-    """The last stage also holds the head, so spare layers go to the first ones."""
-    return [layers // stages + (stage < layers % stages) for stage in range(stages)]
+    """How many layers each pipeline stage holds. The last also holds the head, so spare layers go to the first."""
+    each, spare = divmod(layers, stages)
+    return [each + 1] * spare + [each] * (stages - spare)
 
 
 def check_layout(parallel: ParallelSettings, config: Any, ranks: int) -> None:
+    """Raise an `InputError` that names the setting, unless the layout divides both the model and the ranks."""
     tensor, pipeline, expert = parallel.tensor, parallel.pipeline, parallel.expert
-    split = {"KV heads": config.num_key_value_heads, "vocabulary entries": config.vocab_size}
-    split["MLP units"] = config.intermediate_size
+    split = {
+        "KV heads": config.num_key_value_heads,
+        "vocabulary entries": config.vocab_size,
+        "MLP units": config.intermediate_size,
+    }
     for what, count in split.items():
         if count % tensor:
             raise InputError(f"parallel.tensor={tensor} does not divide the model's {count} {what}")

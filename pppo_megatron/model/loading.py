@@ -10,6 +10,7 @@ from pppo_megatron.model.stored import open_weights
 
 
 def load_model(folder: Path, hf: Any, model: ModelSettings, parallel: ParallelSettings) -> Any:
+    """This rank's part of the model in `folder`, whose Hugging Face config is `hf`."""
     tensors = open_weights(folder, hf)
     gpt = build_model(hf, model, parallel)
     import_weights(gpt, hf, tensors)

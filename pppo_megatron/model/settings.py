@@ -1,5 +1,6 @@
 """Settings under `model` and `parallel`."""
 
+import math
 from typing import Literal
 
 from pydantic import Field
@@ -9,7 +10,7 @@ from pppo_megatron.section import Section
 
 class ModelSettings(Section):
     path: str = Field(min_length=1)
-    """A Hub id, a Hugging Face folder or a Megatron checkpoint, of a Qwen3 or Llama-architecture model."""
+    """A Hub id, a Hugging Face folder or a Megatron checkpoint, of a Qwen3, Qwen2.5, Qwen2 or Llama model."""
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     """For computing and for the exported model. The optimizer's master weights are always float32."""
     recompute: bool = False
@@ -32,11 +33,12 @@ class ParallelSettings(Section):
     data: int | None = Field(default=None, ge=1)
     """Copies of the model. By default, as many as the ranks or GPUs allow."""
     expert: int = Field(default=1, ge=1)
-    """Ranks that split a mixture's experts, out of each stage's tensor × data ranks."""
+    """Ranks that split an MoE model's experts, out of each stage's tensor × data ranks."""
 
     def copies(self, gpus: int) -> int:
         """`data` or, where it is left open, as many as fit on `gpus` and at least as many as the experts need."""
-        return self.data or max(gpus // (self.tensor * self.pipeline), -(-self.expert // self.tensor))
+        return self.data or max(gpus // (self.tensor * self.pipeline), math.ceil(self.expert / self.tensor))
 
     def ranks(self, gpus: int = 0) -> int:
+        """The ranks of a run on a machine with `gpus` GPUs. With 0, the fewest that the layout allows."""
         return self.tensor * self.pipeline * self.copies(gpus)

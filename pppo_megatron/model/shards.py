@@ -19,7 +19,7 @@ def local_parameters(gpt: Any) -> dict[str, Tensor]:
     first_expert = experts * parallel_state.get_expert_model_parallel_rank()
     parameters = {}
     for name, parameter in gpt.named_parameters():
-        for plain, fused in fused_norms(mixture=experts > 0).items():
+        for plain, fused in fused_norms(moe=experts > 0).items():
             name = name.replace(fused, plain)
         name = re.sub(r"(linear_fc[12]\.weight)(\d+)$", r"local_experts.\2.\1", name)  # grouped experts
         name = re.sub(

@@ -1,21 +1,29 @@
 """How Hugging Face's tensors make up Megatron's parameters. One table serves both directions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pppo_megatron.model.architectures import architecture
 from pppo_megatron.model.layout import expert_count
 
-EMBEDDING, OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
+EMBEDDING = "embedding.word_embeddings.weight"
+OUTPUT = "output_layer.weight"
+HF_EMBEDDING = "model.embed_tokens.weight"
+HF_OUTPUT = "lm_head.weight"
+
+Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class Weight:
+    """One of Megatron's parameters, before tensor parallelism divides it."""
+
     name: str
     """Megatron's name in the local spec, with layers and experts numbered over the whole model."""
-    parts: dict[str, tuple[int, ...]]
+    parts: Shapes
     """The Hugging Face tensors that are joined in it, and their shapes."""
     split: int | None = None
     """The dimension that tensor parallelism divides."""
@@ -23,9 +31,11 @@ class Weight:
     """Q, K and V are interleaved, one KV group after another."""
 
     def shard_count(self, ranks: int) -> int:
+        """How many different shards the tensor-parallel ranks hold."""
         return 1 if self.split is None else ranks
 
     def shard_shape(self, ranks: int) -> list[int]:
+        """The shape of the parameter on each of so many tensor-parallel ranks."""
         shapes = list(self.parts.values())
         shape = [sum(shape[0] for shape in shapes), *shapes[0][1:]]
         shape[self.split or 0] //= self.shard_count(ranks)
@@ -42,64 +52,92 @@ class Weight:
 
     def unshard(self, shards: list[Tensor]) -> dict[str, Tensor]:
         """The Hugging Face tensors, from all `shard_count` shards."""
-        pieces = [[shard] for shard in shards]
-        if len(self.parts) > 1:
-            groups = max(1, self.groups // len(shards))
-            rows = [shape[0] // len(shards) // groups for shape in self.parts.values()]
-            pieces = [[p.flatten(0, 1) for p in s.unflatten(0, (groups, -1)).split(rows, 1)] for s in shards]
+        pieces = zip(*(self._separate(shard, len(shards)) for shard in shards), strict=True)
         return {
-            name: torch.cat([piece[i] for piece in pieces], self.split or 0)
-            for i, name in enumerate(self.parts)
+            name: torch.cat(piece, self.split or 0) for name, piece in zip(self.parts, pieces, strict=True)
         }
 
+    def _separate(self, shard: Tensor, ranks: int) -> list[Tensor]:
+        """One rank's piece of each Hugging Face tensor."""
+        if len(self.parts) == 1:
+            return [shard]
+        groups = max(1, self.groups // ranks)
+        rows = [shape[0] // ranks // groups for shape in self.parts.values()]
+        return [piece.flatten(0, 1) for piece in shard.unflatten(0, (groups, -1)).split(rows, 1)]
 
-def fused_norms(mixture: bool) -> dict[str, str]:
+
+def fused_norms(moe: bool) -> dict[str, str]:
     """Transformer Engine keeps a norm's weight in the linear layer after it. Checkpoints use those names."""
     names = {"input_layernorm.": "self_attention.linear_qkv.layer_norm_"}
-    return names if mixture else names | {"pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_"}
+    if not moe:
+        names["pre_mlp_layernorm."] = "mlp.linear_fc1.layer_norm_"
+    return names
 
 
 def weight_map(config: Any) -> list[Weight]:
-    """Every parameter once: a tied output layer is the embedding."""
+    """Every parameter of the model once: a tied output layer is the embedding."""
     table = (config.vocab_size, config.hidden_size)
-    weights = [Weight(EMBEDDING, {"model.embed_tokens.weight": table}, split=0)]
+    one_layer = _attention(config) + _feed_forward(config)
+    weights = [Weight(EMBEDDING, {HF_EMBEDDING: table}, split=0)]
     for layer in range(config.num_hidden_layers):
-        for weight in _layer(config):
-            parts = {f"model.layers.{layer}.{name}.weight": shape for name, shape in weight.parts.items()}
-            weights.append(
-                Weight(f"decoder.layers.{layer}.{weight.name}.weight", parts, weight.split, weight.groups)
-            )
+        for weight in one_layer:
+            parts = {f"model.layers.{layer}.{name}": shape for name, shape in weight.parts.items()}
+            weights.append(replace(weight, name=f"decoder.layers.{layer}.{weight.name}", parts=parts))
     weights.append(Weight("decoder.final_layernorm.weight", {"model.norm.weight": (config.hidden_size,)}))
     if not config.tie_word_embeddings:
-        weights.append(Weight(OUTPUT, {"lm_head.weight": table}, split=0))
+        weights.append(Weight(OUTPUT, {HF_OUTPUT: table}, split=0))
     return weights
 
 
-def _layer(config: Any) -> list[Weight]:
-    hidden, head = config.hidden_size, config.head_dim
-    queries, keys = config.num_attention_heads * head, config.num_key_value_heads * head
-    qkv = {f"self_attn.{x}_proj": (rows, hidden) for x, rows in (("q", queries), ("k", keys), ("v", keys))}
+def tensor_shapes(config: Any) -> Shapes:
+    """The name and shape of every Hugging Face tensor, in the order of the weight map."""
+    shapes: Shapes = {}
+    for weight in weight_map(config):
+        shapes |= weight.parts
+    return shapes
+
+
+def _attention(config: Any) -> list[Weight]:
+    family = architecture(config)
+    hidden = config.hidden_size
+    groups = config.num_key_value_heads
+    queries = config.num_attention_heads * config.head_dim
+    keys = groups * config.head_dim
+    rows = {"q": queries, "k": keys, "v": keys}
+    qkv: Shapes = {f"self_attn.{x}_proj.weight": (rows[x], hidden) for x in "qkv"}
     weights = [
-        Weight("input_layernorm", {"input_layernorm": (hidden,)}),
-        Weight("self_attention.linear_qkv", dict(qkv), split=0, groups=config.num_key_value_heads),
-        Weight("self_attention.linear_proj", {"self_attn.o_proj": (hidden, queries)}, split=1),
-        Weight("pre_mlp_layernorm", {"post_attention_layernorm": (hidden,)}),
+        Weight("input_layernorm.weight", {"input_layernorm.weight": (hidden,)}),
+        Weight("self_attention.linear_qkv.weight", qkv, split=0, groups=groups),
+        Weight("self_attention.linear_proj.weight", {"self_attn.o_proj.weight": (hidden, queries)}, split=1),
     ]
-    if config.model_type != "llama":
-        weights += [Weight(f"self_attention.{x}_layernorm", {f"self_attn.{x}_norm": (head,)}) for x in "qk"]
-
-    def mlp(ours: str, theirs: str, units: int, divided: bool) -> list[Weight]:
-        gate_and_up = dict.fromkeys((f"{theirs}.gate_proj", f"{theirs}.up_proj"), (units, hidden))
-        return [
-            Weight(f"{ours}.linear_fc1", dict(gate_and_up), 0 if divided else None),
-            Weight(f"{ours}.linear_fc2", {f"{theirs}.down_proj": (hidden, units)}, 1 if divided else None),
-        ]
-
-    if not (experts := expert_count(config)):
-        return weights + mlp("mlp", "mlp", config.intermediate_size, divided=True)
-    weights.append(Weight("mlp.router", {"mlp.gate": (experts, hidden)}))
-    for e in range(experts):  # an expert is small, so it stays whole on one rank
-        weights += mlp(
-            f"mlp.experts.local_experts.{e}", f"mlp.experts.{e}", config.moe_intermediate_size, False
-        )
+    if family.qkv_bias:
+        biases: Shapes = {f"self_attn.{x}_proj.bias": (rows[x],) for x in "qkv"}
+        weights.append(Weight("self_attention.linear_qkv.bias", biases, split=0, groups=groups))
+    if family.qk_norm:
+        for x in "qk":
+            norm: Shapes = {f"self_attn.{x}_norm.weight": (config.head_dim,)}
+            weights.append(Weight(f"self_attention.{x}_layernorm.weight", norm))
     return weights
+
+
+def _feed_forward(config: Any) -> list[Weight]:
+    hidden = config.hidden_size
+    norm = Weight("pre_mlp_layernorm.weight", {"post_attention_layernorm.weight": (hidden,)})
+    experts = expert_count(config)
+    if not experts:
+        return [norm, *_mlp("mlp", "mlp", hidden, config.intermediate_size)]
+    weights = [norm, Weight("mlp.router.weight", {"mlp.gate.weight": (experts, hidden)})]
+    for expert in range(experts):
+        names = f"mlp.experts.local_experts.{expert}", f"mlp.experts.{expert}"
+        # An expert is small, so it stays whole on one rank.
+        weights += [replace(w, split=None) for w in _mlp(*names, hidden, config.moe_intermediate_size)]
+    return weights
+
+
+def _mlp(megatron_name: str, hf_name: str, hidden: int, units: int) -> list[Weight]:
+    gate_and_up: Shapes = {f"{hf_name}.{x}_proj.weight": (units, hidden) for x in ("gate", "up")}
+    down: Shapes = {f"{hf_name}.down_proj.weight": (hidden, units)}
+    return [
+        Weight(f"{megatron_name}.linear_fc1.weight", gate_and_up, split=0),
+        Weight(f"{megatron_name}.linear_fc2.weight", down, split=1),
+    ]
