@@ -57,28 +57,57 @@ class World:
         return outcome
 
     def barrier(self) -> None:
+        """Wait until every rank is here."""
         if self.size > 1:
             dist.barrier(self.control)
 
 
+def started_as_rank() -> bool:
+    """Whether torchrun or a launch has started this process as one of a run's ranks.
+
+    `RANK` alone does not say so: in NVIDIA's PyTorch images, Pyxis sets it for a lone task too.
+    """
+    has_peers = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    return "RANK" in os.environ and (has_peers or "TORCHELASTIC_RUN_ID" in os.environ)
+
+
 def local_device() -> torch.device:
+    """This rank's GPU, or the CPU if there is none."""
     if torch.cuda.is_available():
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     return torch.device("cpu")
 
 
+def collective_backend(device: torch.device) -> str:
+    """torch's name for the library that moves tensors between such devices."""
+    return "nccl" if device.type == "cuda" else "gloo"
+
+
+def _configure_nccl() -> None:
+    """Set NCCL up as SGLang's servers do. torch and NCCL read these variables once, for the first group.
+
+    From torch 2.15, "nccl" means a new back end unless told otherwise. It cannot form a group with a server, which
+    uses the old one. It also connects every group at once, used or not, and each takes GPU memory.
+    """
+    os.environ["TORCH_DIST_USE_NCCL2"] = "0"
+    os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # both ends of a connection must agree
+
+
 @contextmanager
 def joined_world() -> Iterator[World]:
     """Join the ranks that torchrun's variables describe, or form a world of one."""
-    device, env = local_device(), os.environ
-    rank, size = int(env.get("RANK", 0)), int(env.get("WORLD_SIZE", 1))
+    device = local_device()
+    env = os.environ
+    rank = int(env.get("RANK", 0))
+    size = int(env.get("WORLD_SIZE", 1))
     local_size = int(env.get("LOCAL_WORLD_SIZE", size))
     if local_size == size:  # one machine: listen on loopback alone
         env.setdefault("GLOO_SOCKET_IFNAME", "lo")
         env.setdefault("NCCL_SOCKET_IFNAME", "lo")
     if device.type == "cuda":
+        _configure_nccl()
         torch.cuda.set_device(device)
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    backend = collective_backend(device)
     if size == 1:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     else:

@@ -141,6 +141,14 @@ def install(wheel):
         if type(kernel).__name__ == "Autotuner":  # choosing among several would time them on a GPU
             kernel.configs = kernel.configs[:1]
 
+    cross_entropy = sys.modules["transformer_engine.pytorch.cross_entropy"]
+    validate = cross_entropy._validate_inputs
+
+    class OnGpu(torch.Tensor):
+        is_cuda = True
+
+    cross_entropy._validate_inputs = lambda logits, *rest: validate(logits.as_subclass(OnGpu), *rest)
+
     class Cuda:
         def __getattr__(self, name):
             return {"is_available": lambda: True, "current_device": lambda: 0}.get(name) or getattr(

@@ -23,7 +23,7 @@ from pppo_megatron.training.step import learn
 from pppo_megatron.types import Row
 
 pytestmark = [pytest.mark.megatron, pytest.mark.slow]
-WHEEL = "transformer-engine==2.22.0"
+WHEEL = "transformer-engine==2.21.0"
 ADAM = OptimizerSettings(lr=0.01, eps=1e-3)
 
 

@@ -26,13 +26,17 @@ from pppo_megatron.rollout.sglang.background import Background
 from pppo_megatron.rollout.sglang.fleet import Fleet
 from pppo_megatron.rollout.sglang.plan import fresh_key, gpu_uuid
 from pppo_megatron.rollout.sglang.server import Server, ServerFault
-from pppo_megatron.world import World
+from pppo_megatron.world import World, collective_backend
 
 Bucket = dict[str, Tensor]
 FLAT: dict[str, Any] = {"load_format": "flattened_bucket", "flush_cache": False}
+# Places among the arguments of torch's `rebuild_cuda_tensor` and `rebuild_tensor`.
+DEVICE_ARGUMENT = 6
+STORAGE_ARGUMENT = 1
 
 
 def buckets(tensors: NamedTensors, dtype: torch.dtype, limit: float) -> Iterator[Bucket]:
+    """The tensors as `dtype`, in groups that each end once they hold `limit` bytes."""
     bucket: Bucket = {}
     size = 0
     for name, tensor in tensors:
@@ -46,6 +50,7 @@ def buckets(tensors: NamedTensors, dtype: torch.dtype, limit: float) -> Iterator
 
 
 def flatten(bucket: Bucket) -> Tensor:
+    """The bucket's bytes end to end, which is SGLang's `flattened_bucket` format."""
     return torch.cat([tensor.view(-1).view(torch.uint8) for tensor in bucket.values()])
 
 
@@ -78,9 +83,12 @@ class Handle:
 
     def __reduce__(self) -> tuple[Any, ...]:
         rebuild, arguments = reductions.reduce_tensor(self.tensor)
+        portable = list(arguments)
         if self.tensor.is_cuda:  # a server numbers its GPUs differently, and takes a UUID instead
-            return rebuild, (*arguments[:6], gpu_uuid(arguments[6]), *arguments[7:])
-        return rebuild, (arguments[0], StorageHandle(self.tensor.untyped_storage()), *arguments[2:])
+            portable[DEVICE_ARGUMENT] = gpu_uuid(portable[DEVICE_ARGUMENT])
+        else:
+            portable[STORAGE_ARGUMENT] = StorageHandle(self.tensor.untyped_storage())
+        return rebuild, tuple(portable)
 
 
 @dataclass
@@ -100,14 +108,11 @@ class Shared(Route):
 
     def send(self, bucket: Bucket) -> None:
         feeders = self.world.broadcast({server.index: self.feeders(server) for server in self.fleet.up})
-        mine = [
-            (i, r)
-            for i, ranks in feeders.items()
-            for r, feeder in enumerate(ranks)
-            if feeder == self.world.rank
-        ]
-        flat = flatten(bucket) if mine else torch.empty(0)
-        payloads = self.world.gather({reader: self.payload(bucket, flat) for reader in mine})
+        readers = []  # each is a server and one of its ranks
+        for index, ranks in feeders.items():
+            readers += [(index, r) for r, feeder in enumerate(ranks) if feeder == self.world.rank]
+        flat = flatten(bucket) if readers else torch.empty(0)
+        payloads = self.world.gather({reader: self.payload(bucket, flat) for reader in readers})
 
         async def load(server: Server) -> None:
             handles = [payloads[feeder][server.index, r] for r, feeder in enumerate(feeders[server.index])]
@@ -119,13 +124,16 @@ class Shared(Route):
         self.world.barrier()  # `flat` must outlive the reading
 
     def feeders(self, server: Server) -> list[int]:
+        """For each of the server's ranks, the trainer rank on the same GPU."""
         assert server.first_rank is not None
         width = self.fleet.settings.tensor_parallel
         return [server.first_rank + (server.slot * width + r) % self.world.local_size for r in range(width)]
 
     @staticmethod
     def payload(bucket: Bucket, flat: Tensor) -> str:
-        metadata, start = [], 0
+        """A handle to `flat` and the layout of its tensors, as one reader's request takes them."""
+        metadata = []
+        start = 0
         for name, tensor in bucket.items():
             span = {"start_idx": start, "end_idx": start + tensor.nbytes, "numel": tensor.nbytes}
             metadata.append(SimpleNamespace(name=name, shape=tensor.shape, dtype=tensor.dtype, **span))
@@ -155,12 +163,14 @@ class Broadcast(Route):
                 self.join(server)
 
     def join(self, server: Server) -> None:
-        size, name = 1 + self.fleet.settings.tensor_parallel, f"pppo-{fresh_key()[:12]}"
-        backend = "nccl" if self.world.device.type == "cuda" else "gloo"
+        """Form a process group of this rank and the server's ranks."""
+        refuse_bound_default_group()
+        size = 1 + self.fleet.settings.tensor_parallel
+        name = f"pppo-{fresh_key()[:12]}"
+        backend = collective_backend(self.world.device)
         timeout = timedelta(seconds=self.fleet.settings.hang_seconds * 2)
-        listener = socket.create_server(
-            (self.host, 0)
-        )  # left to itself, the store listens on every interface
+        # Left to itself, the store would listen on every interface.
+        listener = socket.create_server((self.host, 0))
         port = listener.getsockname()[1]
         store = dist.TCPStore(self.host, port, size, True, timeout, False, master_listen_fd=listener.detach())
         order = {"master_address": self.host, "master_port": port, "rank_offset": 1, "world_size": size}
@@ -218,7 +228,17 @@ class Broadcast(Route):
                     )
 
 
+def refuse_bound_default_group() -> None:
+    """torch would split a new group off the trainer's own, which holds no server, and the sync would hang."""
+    if dist.is_initialized() and distributed_c10d._get_default_group().bound_device_id:
+        raise RunError(
+            "this process chose torch's new NCCL back end before the run began, and that cannot reach SGLang's "
+            "servers: start it with TORCH_DIST_USE_NCCL2=0, or set rollout.sglang.sync=disk"
+        )
+
+
 def refuse_shared_gpus(servers: list[Server], trainer_gpus: list[str]) -> None:
+    """`trainer_gpus` are UUIDs, as the servers' are."""
     for server in servers:
         if shared := set(server.gpus) & set(trainer_gpus):
             raise RunError(
@@ -235,10 +255,8 @@ class Disk(Route):
 
     def begin(self) -> None:
         self.close()
-        self.folder, self.files = (
-            self.root / fresh_key()[:12],
-            0,
-        )  # a new name, as network disks cache old ones
+        self.folder = self.root / fresh_key()[:12]  # a new name, as network disks cache old ones
+        self.files = 0
 
     def send(self, bucket: Bucket) -> None:
         if self.world.leads:
