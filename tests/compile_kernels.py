@@ -1,5 +1,6 @@
 """Compiles our Triton kernels for an H100, as their own launches would, and prints what each takes. Needs no GPU."""
 
+import itertools
 import json
 import os
 import re
@@ -15,6 +16,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from pppo_megatron.kernels import logit_rows, shared_attention
+from pppo_megatron.kernels.fp8_kv import FP8
 
 H100 = GPUTarget("cuda", 90, 32)
 
@@ -33,13 +35,26 @@ def compile_only(kernel, *arguments, grid, warmup, **settings):
     figures = {name.lower(): int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", usage)}
     figures |= {"shared": compiled.metadata.shared, "tensor_cores": "mma" in compiled.asm["ptx"]}
     figures["wide_loads"] = bool(re.search(r"cp\.async\.cg|ld\.global\S*\.v4", compiled.asm["ptx"]))
+    figures |= {name: settings[name] for name in ("SHARED", "VECTORS") if name in settings}
     print(json.dumps({"kernel": kernel.__name__, "dtype": str(arguments[0].dtype)} | figures))
 
 
 triton.JITFunction.run = compile_only
-reads = shared_attention.plan_reads(torch.zeros((64, 11000), dtype=torch.int32), torch.ones(64))
-for heads, size, dtype in [*((h, 128, torch.bfloat16) for h in (16, 32, 64, 128)), (24, 16, torch.float32)]:
-    pool = torch.zeros((1, 8, size), dtype=dtype)
-    shared_attention.shared_attention(torch.zeros((64, heads, size), dtype=dtype), pool, pool, 1.0, reads)
+
+
+def compile_attention(heads_per_kv, queries, dtype, kv_dtype, size=128):
+    table = torch.zeros((64, 11000), dtype=torch.int32)
+    reads = shared_attention.plan_reads(table, torch.ones(64), True, queries, heads_per_kv)
+    query = torch.zeros((64 * queries, 8 * heads_per_kv, size), dtype=dtype)
+    pool = torch.zeros((1, 8, size), dtype=kv_dtype)
+    scales = torch.ones(2) if kv_dtype == FP8 else None
+    shared_attention.shared_attention(query, pool, pool, 1.0, reads, scales)
+
+
+# Qwen3 has 2 query heads a KV head at 0.6B and 1.7B, 4 at 4B and 8B, 5 at 14B, 8 at 32B and 30B-A3B, 16 at 235B.
+for heads_per_kv, queries, kv_dtype in itertools.product((2, 4, 5, 8, 16), (1, 4), (torch.bfloat16, FP8)):
+    compile_attention(heads_per_kv, queries, torch.bfloat16, kv_dtype)
+compile_attention(16, 16, torch.bfloat16, torch.bfloat16)
+compile_attention(3, 4, torch.float32, torch.float32, size=16)
 logits = torch.zeros((2, 151936), dtype=torch.bfloat16)
 logit_rows.into_gradient(logits, 1.0, logit_rows.log_sum_exp(logits, 1.0), torch.arange(2), torch.zeros(2))

@@ -15,7 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pppo_megatron.kernels import fused_head
-from pppo_megatron.kernels.shared_attention import BLOCK, READERS, plan_reads, shared_attention
+from pppo_megatron.kernels.fp8_kv import FP8, kv_scales, to_fp8
+from pppo_megatron.kernels.reads import BLOCK, MOST_VECTORS, READERS, plan_reads
+from pppo_megatron.kernels.shared_attention import shared_attention
 from pppo_megatron.model.layers import each_sequence, whole_pack
 from pppo_megatron.model.packing import pack
 from pppo_megatron.types import Row
@@ -38,64 +40,112 @@ def radix_table(rng, families, width):
 
 
 def plain_attention(query, keys, values, table, lengths):
-    def attend(one, slots):
-        stored = (part[slots].double().transpose(0, 1)[None] for part in (keys, values))
-        return F.scaled_dot_product_attention(
-            one.double()[None, :, None], *stored, scale=0.2, enable_gqa=True
-        )
+    """Each of a row's newest tokens by itself, in float64."""
+    queries, results = len(query) // len(table), []
+    for index, vectors in enumerate(query.double()):
+        row, token = divmod(index, queries)
+        slots = table[row, : lengths[row] - queries + 1 + token]
+        stored = (part[slots].double().transpose(0, 1) for part in (keys, values))
+        results.append(F.scaled_dot_product_attention(vectors[:, None], *stored, scale=0.2, enable_gqa=True))
+    return torch.stack(results)[:, :, 0]
 
-    rows = zip(query, table, lengths, strict=True)
-    return torch.cat([attend(one, slots[:length]) for one, slots, length in rows])[:, :, 0]
 
-
-def random_pool(table, heads, kv_heads, size, dtype):
+def random_pool(table, heads, kv_heads, size, dtype, queries=1):
     torch.manual_seed(0)
     keys, values = torch.randn(2, 20_000, kv_heads, size, device=DEVICE).to(dtype)
     keys[0] = values[0] = torch.nan  # where the table points after a row's end
-    return torch.randn(len(table), heads, size, device=DEVICE).to(dtype), keys, values
+    return torch.randn(len(table) * queries, heads, size, device=DEVICE).to(dtype), keys, values
 
 
-FAMILIES = [(300, [1, 5, 64, 300]), (128, [0, 0]), (70, [2] * 11), (0, [1, 600]), (90, [7])]
+# With drafts, the row of 513 has queries that see nothing of its last span, and the twins share their drafts.
+FAMILIES = [(600, [1, 5, 64, 600]), (128, [0, 0]), (70, [2] * 11), (0, [4, 513]), (90, [7])]
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "dtype", "share"),
+    ("heads", "kv_heads", "size", "dtype", "share", "queries"),
     [
-        (4, 2, 16, torch.float32, True),
-        (5, 1, 24, torch.float32, True),
-        (1, 1, 16, torch.float32, False),
-        (4, 1, 128, HALF, True),
+        (4, 2, 16, torch.float32, True, 1),
+        (4, 2, 16, torch.float32, True, 4),
+        (5, 1, 24, torch.float32, True, 3),
+        (16, 1, 16, torch.float32, True, 4),
+        (1, 1, 16, torch.float32, False, 2),
+        (4, 1, 128, HALF, True, 4),
     ],
     ids=str,
 )
-def test_shared_attention_is_plain_attention(heads, kv_heads, size, dtype, share):
-    table, lengths = radix_table(random.Random(heads), FAMILIES, 600)
-    tensors = random_pool(table, heads, kv_heads, size, dtype)
-    reads = plan_reads(table, lengths, share)
+def test_shared_attention_is_plain_attention(heads, kv_heads, size, dtype, share, queries):
+    table, lengths = radix_table(random.Random(heads), FAMILIES, 1200)
+    tensors = random_pool(table, heads, kv_heads, size, dtype, queries)
+    reads = plan_reads(table, lengths, share, queries, heads // kv_heads)
     assert (reads.tokens() < lengths.sum()) == share
-    got, limit = shared_attention(*tensors, 0.2, reads), 1e-5 if dtype == torch.float32 else 2e-2
+    got = shared_attention(*tensors, 0.2, reads)
+    limit = 1e-5 if dtype == torch.float32 else 2e-2
     torch.testing.assert_close(got.double(), plain_attention(*tensors, table, lengths), rtol=0, atol=limit)
+
+
+def test_a_prefix_longer_than_its_shortest_spans_is_read_whole():
+    table, lengths = radix_table(random.Random(0), [(2200, [3, 4])], 2300)
+    tensors = random_pool(table, 2, 1, 16, torch.float32, 2)
+    got = shared_attention(*tensors, 0.2, plan_reads(table, lengths, queries=2))
+    torch.testing.assert_close(got.double(), plain_attention(*tensors, table, lengths), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)], ids=str)
+def test_attention_over_fp8_is_plain_attention_over_the_rounded_numbers(dtype, limit):
+    table, lengths = radix_table(random.Random(0), [(200, [4, 70]), (0, [9])], 300)
+    query, keys, values = random_pool(table, 4, 2, 16, dtype, 4)
+    scales = torch.tensor([8.0, 1 / 64], device=DEVICE)
+    query = query / 256
+    keys = to_fp8(256 * keys, scales[0])  # many are beyond FP8's 448
+    values = to_fp8(values, scales[1])
+    got = shared_attention(query, keys, values, 0.2, plan_reads(table, lengths, queries=4), scales)
+    want = plain_attention(query, keys.double() * scales[0], values.double() * scales[1], table, lengths)
+    assert got.dtype == dtype
+    torch.testing.assert_close(got.double(), want, rtol=0, atol=limit)
+
+
+@pytest.mark.parametrize("qwen3", [True, False])
+def test_fp8_scales_hold_the_largest_key_and_value_and_waste_little_range(qwen3):
+    torch.manual_seed(0)
+    norm, key_weight, value_weight = torch.randn(64), torch.randn(16, 64), torch.randn(16, 64)
+    key_norm, value_bias = 50 * torch.randn(16), 10 * torch.randn(16)
+    scales = kv_scales(norm, key_weight, value_weight, 16, key_norm if qwen3 else None, None, value_bias)
+    # The inputs that drive each channel furthest: along its weights, or for Qwen3's keys, that channel alone.
+    along = torch.cat([key_weight, value_weight, -value_weight]) * norm
+    hidden = F.rms_norm(along, [64], norm)
+    keys = F.rms_norm(torch.eye(16), [16], key_norm) if qwen3 else hidden @ key_weight.T
+    for tensor, scale in zip((keys, hidden @ value_weight.T + value_bias), scales, strict=True):
+        assert 448 / 3 < tensor.abs().max() / scale <= 448
+        stored = to_fp8(tensor, scale)
+        assert stored.dtype == FP8
+        torch.testing.assert_close(stored.float() * scale, tensor, rtol=1 / 16, atol=float(scale) / 1024)
 
 
 @given(
     st.lists(
-        st.tuples(st.integers(0, 300), st.lists(st.integers(1, 99), min_size=1, max_size=12)),
+        st.tuples(st.integers(0, 300), st.lists(st.integers(4, 99), min_size=1, max_size=12)),
         min_size=1,
         max_size=4,
     ),
+    st.integers(1, 4),
+    st.sampled_from([1, 5, 16, 64]),
     st.randoms(use_true_random=True),
 )
-def test_a_plan_serves_each_row_once_and_only_from_its_own_slots(families, rng):
+def test_a_plan_serves_each_row_once_and_counts_what_it_reads(families, queries, heads_per_kv, rng):
     table, lengths = radix_table(rng, families, 400)
-    reads, served = plan_reads(table, lengths), []
+    reads = plan_reads(table, lengths, True, queries, heads_per_kv)
+    served, tokens = [], 0
     for place, count in enumerate(reads.readers.tolist()):
-        team = reads.order[place : place + count].tolist()
-        served += team
-        for row in team:
+        rows = reads.order[place : place + count].tolist()
+        served += rows
+        assert count <= READERS and count * queries * heads_per_kv <= MOST_VECTORS
+        for row in rows:
             shared = reads.shared[row]
-            assert shared == reads.shared[team[0]] and shared <= lengths[row] and count <= READERS
-            assert torch.equal(table[row, :shared], table[team[0], :shared])
+            assert shared == reads.shared[rows[0]] and shared <= lengths[row] - queries + 1
+            assert torch.equal(table[row, :shared], table[rows[0], :shared])
+            tokens += lengths[row] if row == rows[0] else lengths[row] - shared
     assert sorted(served) == list(range(len(table)))
+    assert reads.tokens() == tokens
 
 
 @pytest.mark.parametrize("prefix", [BLOCK - 1, BLOCK, 1200])
@@ -109,18 +159,18 @@ def test_each_prefix_is_read_once_for_its_eight_continuations(prefix):
 
 def test_planning_reads_nothing_back():
     waits = HostWaits()
-    waits.around(plan_reads)(*radix_table(random.Random(0), FAMILIES, 600))
+    waits.around(plan_reads)(*radix_table(random.Random(0), FAMILIES, 1200))
     assert waits.operations and not waits.found
 
 
 @pytest.mark.gpu
 def test_a_cuda_graph_follows_a_changed_table():
-    table, lengths = radix_table(random.Random(0), [(0, [9] * 20)], 600)
-    tensors, graph = random_pool(table, 32, 8, 128, HALF), torch.cuda.CUDAGraph()
-    shared_attention(*tensors, 0.2, plan_reads(table, lengths))
+    table, lengths = radix_table(random.Random(0), [(0, [9] * 20)], 1200)
+    tensors, graph = random_pool(table, 32, 8, 128, HALF, 4), torch.cuda.CUDAGraph()
+    shared_attention(*tensors, 0.2, plan_reads(table, lengths, True, 4, 4))
     with torch.cuda.graph(graph):
-        got = shared_attention(*tensors, 0.2, plan_reads(table, lengths))
-    for old, new in zip((table, lengths), radix_table(random.Random(1), FAMILIES, 600), strict=True):
+        got = shared_attention(*tensors, 0.2, plan_reads(table, lengths, True, 4, 4))
+    for old, new in zip((table, lengths), radix_table(random.Random(1), FAMILIES, 1200), strict=True):
         old.copy_(new)
     graph.replay()
     torch.testing.assert_close(got.double(), plain_attention(*tensors, table, lengths), rtol=0, atol=2e-2)
