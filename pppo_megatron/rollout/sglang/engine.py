@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import json
 import os
 import resource
 import socket
@@ -19,6 +18,7 @@ from pppo_megatron.rollout.sglang import node, roster, routes
 from pppo_megatron.rollout.sglang.background import Background
 from pppo_megatron.rollout.sglang.checksums import Checksums, Hasher, mismatches
 from pppo_megatron.rollout.sglang.fleet import Fleet
+from pppo_megatron.rollout.sglang.model_config import server_config
 from pppo_megatron.rollout.sglang.plan import (
     Plan,
     find_python,
@@ -51,7 +51,7 @@ class SglangEngine:
         self.decoding = decoding
         self.levers: list[str] = []
         self.settings, self.dtype, self.context, self.world = settings, dtype, context, world
-        self.config = json.loads((model_dir / "config.json").read_bytes())
+        self.config = server_config(model_dir)
         self.cuda = world.device.type == "cuda"
         self.shares_gpus = self.cuda and settings.colocated
         self.unanswered, self.loaded, self.closed = 0, False, False
