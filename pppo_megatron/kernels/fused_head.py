@@ -170,8 +170,12 @@ def _from_all_ranks(group: Any, *values: Tensor) -> tuple[Tensor, ...]:
 
 
 def accumulate(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total += left @ right, in fp32 whatever the inputs' type."""
-    if left.is_cuda and left.dtype != total.dtype:
+    """Add `left @ right` to the float32 `total`, whatever the inputs' type."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif left.is_cuda:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
-        total.addmm_(left.float(), right.float())
+        # A CPU has no product from bfloat16 to float32, and one in float32 is several times slower. This rounds
+        # the product once, as Megatron does with every other layer's weight gradient.
+        total.add_(left @ right)

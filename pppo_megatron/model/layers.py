@@ -14,25 +14,31 @@ KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacken
 class PackedAttention(nn.Module):
     """Causal attention within each sequence of a pack. Inputs are [tokens, heads, head size]."""
 
-    def __init__(self, **_: Any) -> None:
+    def __init__(self, softmax_scale: float | None = None, **_: Any) -> None:
         super().__init__()
+        self.scale = softmax_scale  # None stands for 1 / √(head size)
 
     def forward(
         self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Any, **__: Any
     ) -> Tensor:
         attend = whole_pack if query.is_cuda and query.dtype == torch.bfloat16 else each_sequence
-        return attend(query, key, value, packed_seq_params)
+        return attend(query, key, value, packed_seq_params, self.scale)
 
 
-def whole_pack(query: Tensor, key: Tensor, value: Tensor, boundaries: Any) -> Tensor:
+def whole_pack(
+    query: Tensor, key: Tensor, value: Tensor, boundaries: Any, scale: float | None = None
+) -> Tensor:
     """One FlashAttention call. torch's `varlen_attn` wraps it, but with other arguments in each release."""
-    starts, longest = boundaries.cu_seqlens_q, boundaries.max_seqlen_q
+    starts = boundaries.cu_seqlens_q
+    longest = boundaries.max_seqlen_q
     flash = torch.ops.aten._flash_attention_forward
-    return flash(query, key, value, starts, starts, longest, longest, 0.0, True, False)[0]
+    return flash(query, key, value, starts, starts, longest, longest, 0.0, True, False, scale=scale)[0]
 
 
 @sdpa_kernel(KERNELS)
-def each_sequence(query: Tensor, key: Tensor, value: Tensor, boundaries: Any) -> Tensor:
+def each_sequence(
+    query: Tensor, key: Tensor, value: Tensor, boundaries: Any, scale: float | None = None
+) -> Tensor:
     """One call for each sequence, on any device and in any type. Only this form lets rows share a prompt."""
     attended = []
     # Each sequence as [1, heads, tokens, head size].
@@ -41,7 +47,9 @@ def each_sequence(query: Tensor, key: Tensor, value: Tensor, boundaries: Any) ->
     )
     for number, inputs in enumerate(zip(queries, keys, values, strict=True)):
         mask = boundaries.masks.get(number)
-        output = F.scaled_dot_product_attention(*inputs, mask, is_causal=mask is None, enable_gqa=True)
+        output = F.scaled_dot_product_attention(
+            *inputs, mask, is_causal=mask is None, scale=scale, enable_gqa=True
+        )
         attended.append(output[0].transpose(0, 1))
     return torch.cat(attended)
 
