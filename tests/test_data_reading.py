@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pppo_megatron.cli.data import show
-from pppo_megatron.data import tables
+from pppo_megatron.data import sources
 from pppo_megatron.data.reading import read_problems
 from pppo_megatron.data.settings import DataSettings
 from pppo_megatron.errors import InputError
@@ -123,7 +123,7 @@ def test_a_question_has_one_id_whatever_surrounds_it(read):
     [plain] = read("a.csv", "question,answer\nCafe\u0301: 1 + 1?,2\n")
     [stripped], [kept] = read("a.jsonl", text), read("a.jsonl", text, instruction="")
     assert plain.id == stripped.id == kept.id
-    assert (stripped.question, kept.question) == ("Be brief.\n\nCafé: 1+1?", f"Be brief.\n\n{wrapped}")
+    assert (stripped.question, kept.question) == ("Café: 1+1?", wrapped)
 
 
 def test_gpqa_becomes_lettered_choices(read):
@@ -165,7 +165,11 @@ def test_an_edit_is_seen_even_with_the_same_size_and_time(read, tmp_path, name):
         ("a.jsonl", '{"question": "Q", "answer": 1, "answer": 2}', "repeats a key"),
         ("a.jsonl", '{"question": "Q", "answer": [1, 2]}', "row 1: expected one text or number"),
         ("a.jsonl", '{"question": "Q\\ud83d", "answer": 1}', "row 1: .*surrogates"),
-        ("a.jsonl", jsonl([{"prompt": [{"role": "user", "content": "Q"}] * 2, "answer": 1}]), "one user"),
+        (
+            "a.jsonl",
+            jsonl([{"prompt": [{"role": "assistant", "content": "Q"}], "answer": 1}]),
+            "end with a user",
+        ),
         ("a.jsonl", jsonl([{"question": "Q" * 1_000_001, "answer": 1}]), "limit of 1,000,000"),
         ("a.jsonl", '{"a":' * 33 + "1" + "}" * 33, "nested more than 32"),
         ("a.json", "[" * 200_000, "nested more than 32"),
@@ -213,7 +217,7 @@ def test_an_unreachable_hub_set(offline_datasets):
 
 
 def test_splits_of_a_set_laid_out_as_on_the_hub(offline_datasets, tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "_is_hub_id", lambda name: True)
+    monkeypatch.setattr(sources, "is_hub_id", lambda name: True)
     for folder, splits in {"one": ["test"], "two": ["test", "train"]}.items():
         (tmp_path / folder).mkdir()
         for split in splits:

@@ -38,4 +38,11 @@ def without_stock_instructions(question: str) -> str:
 
 
 def has_instruction(question: str) -> bool:
+    """Whether the text already asks for the answer in a form that the grader reads."""
     return _INSTRUCTION.search(question) is not None
+
+
+def without_any_instruction(question: str) -> str:
+    """Also without the sentences that ask for a form of answer in words of their own."""
+    sentences = re.split(r"(?<=[.?。])\s+|\n", without_stock_instructions(question))
+    return " ".join(sentence for sentence in sentences if not has_instruction(sentence)).strip()

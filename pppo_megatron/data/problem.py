@@ -2,16 +2,29 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 AnswerType = Literal["math", "choice"]
 
 
+class Message(NamedTuple):
+    """One turn of a chat."""
+
+    role: str
+    content: str
+
+
 @dataclass(frozen=True, slots=True)
 class Problem:
+    """One distinct row of a problem set."""
+
     id: str
-    """Derived from the question's text, so that it is the same in every file and run."""
+    """Derived from the question's text, so that it is the same in every file and run.
+
+    Problems that share a question, and differ in a system message or in what a verifier reads, end in `-` and a suffix.
+    """
     question: str
+    """The last user message, before our instruction is added."""
     answer: str
     """The gold as the built-in graders read it. Empty in a set without golds."""
     answer_type: AnswerType = "math"
@@ -21,6 +34,10 @@ class Problem:
     """The gold's cell as the set has it, for a user's verifier: a text, a list or a mapping. None if absent."""
     columns: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The row's cells in the columns that a user's verifier asks for."""
+    earlier: tuple[Message, ...] = ()
+    """The messages before the question: a system message, or the turns of a chat."""
+    bare_forms: tuple[str, ...] = ()
+    """The question without what a template or an instruction put around it. A benchmark's is found by these too."""
 
 
 @dataclass(frozen=True, slots=True)

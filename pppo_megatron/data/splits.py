@@ -8,11 +8,19 @@ from pppo_megatron.data.problem import Prompt
 
 
 def hold_out(prompts: Sequence[Prompt], size: int, seed: int) -> tuple[list[Prompt], list[Prompt]]:
-    """Training and validation prompts. Validation gets `size`, or a tenth of the set if that is less."""
-    ranked = sorted(
-        prompts, key=lambda prompt: hashlib.sha256(f"{seed}:{prompt.problem.id}".encode()).digest()
-    )
+    """Training and validation prompts. Validation gets `size`, or a tenth of the set if that is less.
+
+    Problems that share a question stay on one side, so validation may get a few less.
+    """
+
+    def question_rank(prompt: Prompt) -> bytes:
+        question_id = prompt.problem.id.partition("-")[0]
+        return hashlib.sha256(f"{seed}:{question_id}".encode()).digest()
+
+    ranked = sorted(prompts, key=lambda prompt: (question_rank(prompt), prompt.problem.id))
     size = min(size, len(ranked) // 10)
+    while size and question_rank(ranked[size - 1]) == question_rank(ranked[size]):
+        size -= 1
     return ranked[size:], ranked[:size]
 
 

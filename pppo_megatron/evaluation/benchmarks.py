@@ -4,9 +4,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pppo_megatron.data.settings import DataSettings, FormatSettings
+from pppo_megatron.data.tables import without_compression
 
 
 class Benchmark(NamedTuple):
+    """Where a named benchmark is on the Hugging Face Hub."""
+
     title: str
     hub_id: str
     split: str
@@ -26,7 +29,7 @@ OPEN_BENCHMARKS = tuple(name for name, benchmark in BENCHMARKS.items() if not be
 
 def benchmark_name(source: str) -> str:
     """What its results are filed under. A file `aime24.jsonl` stands in for `aime24`."""
-    return Path(source).stem
+    return without_compression(Path(source)).stem
 
 
 def benchmark_title(name: str) -> str:
@@ -35,6 +38,7 @@ def benchmark_title(name: str) -> str:
 
 def benchmark_data(source: str, like: FormatSettings) -> DataSettings:
     """How to read a benchmark. A named one takes only the wording of prompts from `like`."""
-    if named := BENCHMARKS.get(source):
+    named = BENCHMARKS.get(source)
+    if named:
         return DataSettings(train=named.hub_id, split=named.split, config=named.config, **like.wording)
-    return DataSettings(train=source, **like.model_dump())
+    return DataSettings(train=source, **like.model_dump(include=set(FormatSettings.model_fields)))

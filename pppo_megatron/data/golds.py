@@ -1,0 +1,117 @@
+"""From a gold's cell to the answers that the built-in graders compare with."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from pppo_megatron.data.cells import (
+    as_chat,
+    as_text,
+    as_value,
+    is_chat,
+    unquoted_list,
+)
+from pppo_megatron.errors import InputError
+
+# What a set or a spreadsheet writes where there is no answer.
+PLACEHOLDER = re.compile(
+    r"(?i:proof|not[ _]?found|n/a|nan|tbd|todo)|#N/[AD]|#NV|#[¡¿]?[A-ZÄÖÜ][A-ZÄÖÜ/0_ ]*[!?]|#{2,}|Err:\d{3}"
+)
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?P<unbraced>[^\s${]+))")
+_STATED = re.compile(r"(?i:answer is|answer:):?\s*(?P<answer>[^\n]+?)\.?\s*\Z")
+_PROSE = re.compile(r"(?<![\\\w{])[^\W\d_]{2,}\s+[^\W\d_]{2,}|\n")
+_COMMA_NUMBER = re.compile(r"[-−+]?(?:\d+|\d{1,3}(?:[. \xa0\u202f]\d{3})+),\d+(?:[eE][-+]?\d+)?\s?%?")
+_POINT_NUMBER = re.compile(r"[-−+]?\d*\.\d+")
+_MAYBE_THOUSANDS = re.compile(r"[-−+]?[1-9]\d{0,2}[.,]\d{3}")
+
+
+def gold_cell(cell: Any) -> Any:
+    """A chat's gold is in its last message, if that is the assistant's. Any other cell is its own gold."""
+    if not is_chat(cell):
+        return cell
+    last = as_chat(cell)[-1]
+    if last.role != "assistant":
+        return None
+    truth = cell[-1].get("ground_truth") or last.content
+    return truth.get("value") if isinstance(truth, dict) else truth
+
+
+def untouched(cell: Any) -> Any:
+    """The gold as a user's verifier gets it: a number as its text, a list or an object as a Python value."""
+    if isinstance(cell, list | dict | bytes):
+        return as_value(cell)
+    if isinstance(cell, str):
+        return str(cell)
+    return as_text(cell) or None
+
+
+def written_answer(cell: Any) -> str:
+    """The cell's text, after GSM8K's mark `####` if it has one."""
+    return as_text(cell).rpartition("####")[2].strip()
+
+
+def answers_in(cell: Any, is_solution: bool) -> list[str]:
+    """The answers in a gold's cell, any of which is right. A worked solution that states none gives none."""
+    cell = unquoted_list(cell)
+    is_list_of_texts = isinstance(cell, list) and all(type(item) is str for item in cell)
+    answers = [_answer(as_text(item), is_solution) for item in (cell if is_list_of_texts else [cell])]
+    return list(dict.fromkeys(answer for answer in answers if answer))
+
+
+def as_shown(cell: Any) -> str:
+    """Any cell as text: a list or an object in JSON."""
+    if isinstance(cell, list | dict | bytes):
+        return json.dumps(as_value(cell), ensure_ascii=False, default=str)
+    return as_text(cell)
+
+
+def _answer(text: str, is_solution: bool) -> str:
+    if "####" in text:
+        return written_answer(text)
+    is_prose = _PROSE.search(text) is not None
+    if is_solution or is_prose:
+        boxed = _last_box(text)
+        if boxed is not None:
+            return boxed
+    if is_solution and is_prose:
+        stated = _STATED.search(text[-1000:])
+        return stated["answer"] if stated else ""
+    return text
+
+
+def _last_box(text: str) -> str | None:
+    boxes = list(_BOX.finditer(text))
+    if not boxes:
+        return None
+    if boxes[-1]["unbraced"]:
+        return boxes[-1]["unbraced"].rstrip(".,")
+    inside = text[boxes[-1].end() :]
+    depth = 1
+    for token in re.finditer(r"\\.|[{}]", inside):
+        depth += {"{": 1, "}": -1}.get(token[0], 0)
+        if depth == 0:
+            return inside[: token.start()].strip()
+    return None
+
+
+def has_decimal_commas(answers: Sequence[str]) -> bool:
+    """For the golds of a file divided by semicolons. Stops if they could be read either way."""
+    commas = [answer for answer in answers if _COMMA_NUMBER.fullmatch(answer)]
+    points = [answer for answer in answers if _POINT_NUMBER.fullmatch(answer)]
+    if not commas:
+        return False
+    if not points and not all(_MAYBE_THOUSANDS.fullmatch(answer) for answer in commas):
+        return True
+    beside = f", beside {points[0]!r}," if points else ""
+    raise InputError(
+        f"the gold {commas[0]!r}{beside} may or may not have a decimal comma. "
+        "Set data.decimal_comma to true or false."
+    )
+
+
+def with_decimal_point(answer: str) -> str:
+    """`1.234,5` is `1234.5`, and `1.234` is `1234`."""
+    if _COMMA_NUMBER.fullmatch(answer) or _MAYBE_THOUSANDS.fullmatch(answer):
+        return re.sub(r"[.\s]", "", answer).replace(",", ".")
+    return answer
