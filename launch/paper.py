@@ -5,13 +5,14 @@ import sys
 import nemo_run as run
 
 from pppo_megatron import cli
+from pppo_megatron.cluster.launch.nemo import launch_flags
 
 
 @run.cli.entrypoint(type="experiment")
 def paper(ctx: run.cli.RunContext, cluster: str, seeds: int = 1) -> None:
     """PPPO on Qwen3 1.7B, 4B and 8B."""
-    flags = ["--dry-run"] * ctx.dryrun + ["--detach"] * ctx.detach  # NeMo-Run calls this for a dry run too
-    flags += ["--cluster", cluster, "--each", f"seed={','.join(map(str, range(seeds)))}"]
+    each_seed = ",".join(map(str, range(seeds)))
+    flags = [*launch_flags(ctx), "--cluster", cluster, "--each", f"seed={each_seed}"]
     sys.exit(cli.main(["launch", "qwen3-1.7b", "qwen3-4b", "qwen3-8b", *flags]))
 
 

@@ -28,10 +28,15 @@ def generic_gemm(a, transa, b, transb, out, quantizer, dtype, *rest, **_):
     """cuBLAS's column-major convention: the result is op(b) @ op(a)."""
     left = b.flatten(0, -2).T if transb else b
     product = left.float() @ (a.T if transa else a.flatten(0, -2)).float()
+    bias, is_backward, accumulate = rest[0], rest[4], rest[7]
+    bias_gradient = None
+    if bias is not None and is_backward:
+        bias_gradient = b.flatten(0, -2).float().sum(0).to(bias.dtype)
+    elif bias is not None:
+        product += bias
     if out is None:
-        return product.to(TORCH_TYPES.get(dtype, b.dtype)), None, None, None
-    accumulate = rest[7]
-    return out.copy_(product + out if accumulate else product), None, None, None
+        return product.to(TORCH_TYPES.get(dtype, b.dtype)), bias_gradient, None, None
+    return out.copy_(product + out if accumulate else product), bias_gradient, None, None
 
 
 def te_general_grouped_gemm(a, transa, b, transb, out, dtype, splits, bias, bias_type, single, *rest):

@@ -143,7 +143,7 @@ def on_one_rank(world, folder):
     permute_with_torch()
     plain = make_trainer(world, one_layer, dtype="bfloat16").update([row], trials.objective)
     assert fused == pytest.approx(plain, rel=0.01)
-    for kind, tied in (("qwen3", True), ("llama", False), ("qwen3_moe", False)):
+    for kind, tied in (("qwen3", True), ("llama", False), ("qwen2", True), ("qwen3_moe", False)):
         check_gradients(world, folder, kind, tied, {}, recompute=not tied)
     check_gradients(world, folder, "qwen3_moe", True, {}, transformer_engine=False)
     check_gradients(world, folder, "qwen3", True, {}, dtype="float32")

@@ -19,6 +19,9 @@ sbatch:
 # Built from launch/Dockerfile, and run by Pyxis. Leave it out to run in the launcher's own environment.
 image: /lustre/my-account/images/pppo.sqsh
 
+# More srun options.
+# srun: [no-container-mount-home]
+
 # A run's own paths are mounted without being listed. PATH, or SOURCE:TARGET.
 mounts:
   - /lustre

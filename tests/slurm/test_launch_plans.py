@@ -39,13 +39,16 @@ def test_every_qwen3_recipe_has_a_dry_run(pppo, recipe, tmp_path, monkeypatch):
 def test_a_job_is_one_srun_with_nothing_of_the_user_in_it(pppo, site, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
     monkeypatch.chdir(tmp_path)
-    cluster = site(gpus_per_node=8, image="/images/pppo.sqsh", mounts=["/lustre", "/a:/b:ro"])
+    cluster = site(
+        gpus_per_node=8, image="/images/pppo.sqsh", mounts=["/lustre", "/a:/b:ro"], srun=["container-env=A,B"]
+    )
     _, out, _ = pppo(
         "launch", "qwen3-4b", "parallel.data=16", *FLEET, "data.instruction=$(say it)", cluster, "--dry-run"
     )
     assert options(out).items() >= {"nodes": "5", "ntasks-per-node": "8", "gpus-per-node": "8"}.items()
     (srun,) = re.findall(r"^srun .*", out, re.MULTILINE)
     assert "--container-image /images/pppo.sqsh" in srun and re.findall(r"--wait=(\d+)", srun)[-1] == "0"
+    assert " --container-writable --container-env=A,B " in srun
     mounts = re.search(r"--container-mounts (\S+)", srun)[1].split(",")
     assert {"/lustre:/lustre", "/a:/b:ro", f"{tmp_path}:{tmp_path}"} < set(mounts)
     assert any(mount.endswith("/hub") for mount in mounts)
@@ -74,6 +77,8 @@ def test_a_container_sees_where_links_lead(pppo, small_run, toy_task, site, tmp_
         ({"time_limit": "0:00:00"}, [], "time_limit=0:00:00"),
         ({"sbatch": ["export=HF_TOKEN=x"]}, [], "the launch decides this option"),
         ({"sbatch": ["--qos=high"]}, [], "no leading dashes"),
+        ({"srun": ["container-image=x"]}, [], "the launch decides this option"),
+        ({"srun": ["comment=$(id)"]}, [], "write an option as"),
         ({"partiton": "x"}, [], "did you mean partition?"),
         ({}, ["optimizer.lrr=1"], "did you mean optimizer.lr?"),
         ({}, ["parallel.tensor=3"], "parallel.tensor=3 does not divide"),

@@ -231,6 +231,27 @@ def test_a_trainer_that_keeps_failing_ends_its_chain(pppo, small_run, site):
     assert re.search("failed: at step 1 .* log-probs differ .* second job in a row", err)
 
 
+def test_what_a_task_saves_on_sigterm_counts_as_progress(pppo, small_run, site, tmp_path):
+    """Jobs 2 and 3 save only after Slurm has cut them off. Jobs 1, 4 and 5 fail."""
+    launch = Queued(pppo, site(sbatch=["hold"]), *small_run)
+    folder, saved = tmp_path / "jobs" / launch.name, tmp_path / "run" / "checkpoints"
+    (folder / "task.sh").write_text(
+        f"cd {folder}; echo >>count; job=$(wc -l <count); mkdir -p {saved}\n"
+        f"trap 'sleep 1; touch {saved}/$job; exit 143' TERM\n"
+        "((job == 2 || job == 3)) || exit 1\n"
+        "scontrol update JobId=$SLURM_JOB_ID EndTime=now+1; while sleep 0.2; do :; done\n"
+    )
+
+    def has_ended():
+        if job := launch.job("PENDING"):
+            shell("scontrol", "release", job)
+        return "second job in a row" in launch.ask("status")[1]
+
+    wait_until(has_ended, pause=2)
+    status, out, _ = launch.ask("logs", "--follow")
+    assert status == 1 and out.count(" started on ") == 5 and out.count("cut off by its time limit") == 2
+
+
 def test_bad_input_on_two_nodes_is_not_retried(pppo, small_run, toy_task, site, tmp_path):
     data = Path(shutil.copy(toy_task / "problems.jsonl", tmp_path))
     launch = Queued(pppo, site(sbatch=["hold"]), *small_run, f"data.train={data}", "parallel.data=2")

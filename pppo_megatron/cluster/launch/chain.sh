@@ -35,6 +35,13 @@ first_error() {
     grep -a -m1 -E '^(pppo|error): |^srun: error: .*: task' | sed 's/^pppo: //; s/ ends:$/ says why/' | tr '\t' ' '
 }
 
+# Slurm's SIGTERM makes the tasks save. Give them half the time until its SIGKILL, which would end this shell too.
+wait_for_tasks() {
+  local grace
+  grace=$(scontrol show config | sed -n 's/^KillWait *= \([0-9]*\).*/\1/p')
+  timeout "$((grace / 2 + 1))" tail --pid="$tasks" --sleep-interval=0.2 -f /dev/null
+}
+
 ended() {
   local status=$? job why
   trap '' TERM
@@ -49,6 +56,7 @@ ended() {
     go_on 143 "was pre-empted"
   elif [[ $job == *\ Reason=TimeLimit* ]]; then
     status=124 why="was cut off by its time limit"
+    [ ! -e "$launch/stalled" ] || wait_for_tasks
   elif [[ $job == *\ JobState=C* ]]; then # COMPLETING or CANCELLED: Slurm ended it
     stop 143 "was cancelled"
   elif ((status == 0)); then
@@ -57,13 +65,14 @@ ended() {
     [ ! -s "$launch/status" ] || status=$(<"$launch/status")
     why="failed: $(first_error)"
     ((status != 2)) || stop 2 "$why" # bad input, which no retry mends
+    [ ! -e "$launch/no-progress" ] || stop "$status" "$why"
   fi
   if [ "$(saved_work)" != "$saved_before" ]; then
     rm -f "$launch/stalled"
   elif [ -e "$launch/stalled" ]; then
     stop "$((status ? status : 1))" "$why; this is the second job in a row that saved nothing"
   else
-    touch "$launch/stalled"
+    printf %s "$saved_before" >"$launch/stalled"
   fi
   go_on "$status" "$why"
 }
@@ -71,12 +80,15 @@ ended() {
 # In the background, so that the trap runs at once even if the tasks hang, and before Slurm kills this shell.
 srun() {
   command srun "$@" &
-  wait $!
+  tasks=$!
+  wait "$tasks"
 }
 
 [ ! -e "$launch/cancelled" ] || stop 143 "was cancelled"
 rm -f "$launch/status"
 log_start=$(stat -c %s "$launch/log.out") saved_before=$(saved_work)
+# The last job's tasks may have saved after its shell had ended.
+[ "$(cat "$launch/stalled" 2>/dev/null)" = "$saved_before" ] || rm -f "$launch/stalled"
 trap ended EXIT TERM
 # A job that Slurm requeued only after it had queued its successor takes that one's place.
 scancel --user="$UID" --name="$SLURM_JOB_NAME" --state=PENDING

@@ -27,6 +27,7 @@ class Launch:
         return self.folder.name
 
     def queued(self) -> list[str]:
+        """A line for each of its jobs that is waiting or running."""
         return _slurm(
             "squeue", "--me", "--all", "--noheader", f"--name={self.name}", "--format=job %i is %T on %R"
         )
@@ -35,18 +36,23 @@ class Launch:
         """How each job ended, with the launch's exit status if it was the last."""
         path = self.folder / "history"
         lines = path.read_text(errors="replace").split("\n")[:-1] if path.exists() else []
-        rows = (line.split("\t", 2) for line in lines)
-        return [(None if status == "-" else int(status), f"job {job} {text}") for job, status, text in rows]
+        endings = []
+        for line in lines:
+            job, status, text = line.split("\t", 2)
+            endings.append((None if status == "-" else int(status), f"job {job} {text}"))
+        return endings
 
     def outcome(self) -> tuple[int, str]:
-        """Of a launch with nothing left in the queue."""
+        """The exit status of a launch with nothing left in the queue, and how its last job ended."""
         for status, text in self.history()[-1:]:
             if status is not None:
                 return status, text
         return 143, "its last job left no record: it was cancelled before it began, or its node was lost"
 
     def describe(self) -> str:
-        queued, lines = self.queued(), [text for _, text in self.history()]
+        """Its name, how each job ended, and what is still in the queue."""
+        queued = self.queued()
+        lines = [text for _, text in self.history()]
         if not queued and (last := self.outcome()[1]) not in lines:
             lines.append(last)
         return "\n  ".join([self.name, *lines, *queued])
@@ -59,6 +65,7 @@ class Launch:
             return True
 
     def show_log(self, goes_on: Callable[[], bool] = lambda: False) -> None:
+        """Print the log, and what is added to it for as long as `goes_on()`."""
         started = time.monotonic()
         with (self.folder / LOG).open(errors="replace") as file:
             while True:
@@ -75,7 +82,7 @@ class Launch:
 
 
 def find_launches(cluster: Cluster, name: str | None) -> list[Launch]:
-    """Oldest first."""
+    """The launch of that name, or all of them, oldest first."""
     tasks = sorted(cluster.folder.glob(f"*/{TASK}"), key=lambda path: path.stat().st_mtime)
     if found := [Launch(task.parent) for task in tasks if name in (None, task.parent.name)]:
         return found
@@ -92,6 +99,7 @@ def exit_as(outcomes: dict[str, tuple[int, str]]) -> None:
 
 
 def follow(launches: list[Launch]) -> None:
+    """Print each launch's log until it ends, and then exit as the first that failed did."""
     try:
         for launch in launches:
             launch.show_log(launch.is_active)

@@ -8,12 +8,21 @@ import nemo_run as run
 from pppo_megatron import cli
 
 
+def launch_flags(context: run.cli.RunContext) -> list[str]:
+    """NeMo-Run's `--dryrun` and `--detach` as flags of `pppo launch`."""
+    flags = []
+    if context.dryrun:  # NeMo-Run calls an experiment's function for a dry run too
+        flags.append("--dry-run")
+    if context.detach:
+        flags.append("--detach")
+    return flags
+
+
 class Verbatim(run.cli.RunContext):
     """NeMo-Run's own parser would read `010` as a number, and its command exits with 0 when a job fails."""
 
     def cli_execute(self, fn: Any, args: list[str], entrypoint_type: str = "task") -> None:
-        flags = ["--dry-run"] * self.dryrun + ["--detach"] * self.detach
-        sys.exit(cli.main(["launch", *flags, *fn(), *args]))
+        sys.exit(cli.main(["launch", *launch_flags(self), *fn(), *args]))
 
 
 entrypoint = run.cli.entrypoint(namespace="pppo", type="experiment", run_ctx_cls=Verbatim)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
@@ -12,9 +13,28 @@ from pppo_megatron.parsing import load_settings, read_yaml
 from pppo_megatron.section import Section
 
 OUR_OPTIONS = (
-    *("account", "partition", "time", "nodes", "ntasks", "ntasks-per-node", "gpus-per-node", "job-name"),
-    *("output", "chdir", "export", "dependency", "array", "no-requeue", "wait", "wrap"),
+    "account",
+    "array",
+    "chdir",
+    "container-image",
+    "container-mounts",
+    "container-workdir",
+    "dependency",
+    "export",
+    "gpus-per-node",
+    "job-name",
+    "kill-on-bad-exit",
+    "no-requeue",
+    "nodes",
+    "ntasks",
+    "ntasks-per-node",
+    "output",
+    "partition",
+    "time",
+    "wait",
+    "wrap",
 )
+"""Options of `sbatch` and `srun` that a launch sets or relies on."""
 
 
 def plain(text: str) -> str:
@@ -39,9 +59,12 @@ def _option(text: str) -> str:
 
 
 Plain = Annotated[str, Field(min_length=1), AfterValidator(plain)]
+Option = Annotated[str, AfterValidator(_option)]
 
 
 class Cluster(Section):
+    """The keys of a cluster file."""
+
     job_dir: str = Field(min_length=1)
     """Each launch gets a folder here for its scripts and log. Every node must see it."""
     gpus_per_node: int = Field(ge=1)
@@ -52,8 +75,10 @@ class Cluster(Section):
     """By default, the user's own."""
     partition: Plain | None = None
     """By default, the cluster's own."""
-    sbatch: tuple[Annotated[str, AfterValidator(_option)], ...] = ()
+    sbatch: tuple[Option, ...] = ()
     """More options for `sbatch`, such as `qos=high`."""
+    srun: tuple[Option, ...] = ()
+    """More options for `srun`, such as `mpi=pmix` or `no-container-mount-home`."""
     image: Plain | None = None
     """A container image for Pyxis. With none, jobs run in the launcher's own Python environment."""
     mounts: tuple[Plain, ...] = ()
@@ -67,8 +92,15 @@ class Cluster(Section):
     def folder(self) -> Path:
         return Path(os.path.abspath(os.path.expanduser(self.job_dir)))
 
+    @property
+    def time_limit_seconds(self) -> int:
+        days, _, clock = self.time_limit.rpartition("-")
+        hours, minutes, seconds = map(int, clock.split(":"))
+        return int(timedelta(int(days or 0), seconds, hours=hours, minutes=minutes).total_seconds())
+
 
 def load_cluster(path: str) -> Cluster:
+    """Read and check a cluster file."""
     if not Path(path).is_file():
         raise InputError(f"there is no cluster file {path!r}; launch/clusters/h100.yaml is an example")
     values = read_yaml(Path(path))

@@ -28,6 +28,7 @@ PACKAGE = Path(__file__).parents[2]
 
 
 def sbatch_script(work: Work, cluster: Cluster) -> str:
+    """The script that `submit` would queue. Nothing is left on disk."""
     folder = _new_folder(work, cluster)
     with tempfile.TemporaryDirectory() as scratch:
         with _experiment(folder, _executor(work, cluster, folder), Path(scratch)) as experiment:
@@ -36,10 +37,12 @@ def sbatch_script(work: Work, cluster: Cluster) -> str:
 
 
 def submit(work: Work, cluster: Cluster) -> Launch:
+    """Write the launch's folder, and queue its first job."""
     folder = _new_folder(work, cluster)
     executor = _executor(work, cluster, folder)
-    for path in (path for path in work.paths if not path.exists()):  # which could not be mounted
-        path.mkdir(parents=True)
+    for path in work.paths:
+        if not path.exists():  # which could not be mounted
+            path.mkdir(parents=True)
     _write(work, folder, "python3" if cluster.image else sys.executable)
     try:
         with _experiment(folder, executor, folder) as experiment:
@@ -77,7 +80,10 @@ def _experiment(folder: Path, executor: run.Executor, home: Path) -> Iterator[ru
 
 
 def _executor(work: Work, cluster: Cluster, folder: Path) -> run.SlurmExecutor:
-    options = {name: value or True for name, _, value in (text.partition("=") for text in cluster.sbatch)}
+    options: dict[str, str | bool] = {}
+    for option in cluster.sbatch:
+        name, _, value = option.partition("=")
+        options[name] = value or True
     return run.SlurmExecutor(
         account=cluster.account,
         partition=cluster.partition,
@@ -89,9 +95,7 @@ def _executor(work: Work, cluster: Cluster, folder: Path) -> run.SlurmExecutor:
         container_image=cluster.image,
         container_mounts=_mounts(cluster, [folder, *work.paths]) if cluster.image else [],
         setup_lines=f"source {folder}/code/{PACKAGE.name}/cluster/launch/chain.sh {folder}",
-        # A sampling node's spare tasks end at once, which NeMo-Run's `--wait=60` would make the end of the job.
-        # Servers inherit their task's CPUs, so a task is bound to none.
-        srun_args=["--wait=0", "--cpu-bind=none", f"--output={folder / LOG}", "--open-mode=append"],
+        srun_args=_srun_arguments(cluster, folder),
         job_name_prefix="pppo.",
         tunnel=run.LocalTunnel(job_dir=str(folder / "experiments")),
         packager=run.Packager(),  # the default would ship git's HEAD, without edits
@@ -99,11 +103,25 @@ def _executor(work: Work, cluster: Cluster, folder: Path) -> run.SlurmExecutor:
     )
 
 
+def _srun_arguments(cluster: Cluster, folder: Path) -> list[str]:
+    # A sampling node's spare tasks end at once, which NeMo-Run's `--wait=60` would make the end of the job.
+    # Servers inherit their task's CPUs, so a task is bound to none.
+    arguments = ["--wait=0", "--cpu-bind=none", f"--output={folder / LOG}", "--open-mode=append"]
+    if cluster.image and "container-readonly" not in cluster.srun:
+        arguments.append("--container-writable")  # Triton and SGLang compile kernels into the home folder
+    return arguments + [f"--{option}" for option in cluster.srun]
+
+
 def _mounts(cluster: Cluster, paths: list[Path]) -> list[str]:
     """Every path that the work names is the same inside the container as outside."""
     mounts = [mount if ":" in mount else f"{mount}:{mount}" for mount in cluster.mounts]
-    shown = [Path(source) for source, target, *_ in (m.split(":") for m in mounts) if source == target]
-    for path in sorted({Path(form(path)) for path in paths for form in (os.path.abspath, os.path.realpath)}):
+    shown = []
+    for mount in mounts:
+        source, target, *_ = mount.split(":")
+        if source == target:
+            shown.append(Path(source))
+    needed = {Path(os.path.abspath(path)) for path in paths} | {path.resolve() for path in paths}
+    for path in sorted(needed):
         if not any(path.is_relative_to(parent) for parent in shown):
             _check_plain(path, "cannot mount", "put a folder above it in the cluster file's `mounts`")
             shown.append(path)

@@ -5,6 +5,7 @@ part ended first would decide the job's result.
 """
 
 import os
+import signal
 import sys
 import traceback
 from contextlib import suppress
@@ -14,7 +15,18 @@ from pydantic import BaseModel
 
 from pppo_megatron import cli
 
-SETTINGS, TASK, LOG = "settings.yaml", "task.json", "log.out"
+SETTINGS = "settings.yaml"
+TASK = "task.json"
+LOG = "log.out"
+RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+CACHE_VARIABLES = (
+    "TRITON_CACHE_DIR",
+    "CUDA_CACHE_PATH",
+    "SGLANG_CACHE_DIR",
+    "SGLANG_JIT_CACHE_DIR",
+    "XDG_CACHE_HOME",
+)
+"""Where compiled kernels are kept, by default in the home folder. SGLang puts its libraries' under its own."""
 
 
 class Task(BaseModel):
@@ -35,6 +47,7 @@ class Task(BaseModel):
 
 
 def run(task: Task, folder: Path) -> int:
+    """Do this task's part of the job, and return its exit status."""
     env = os.environ
     node = int(env["SLURM_NODEID"]) if task.nodes + task.fleet_nodes > 1 else 0
     if node >= task.nodes:
@@ -62,16 +75,32 @@ def join_ranks(task: Task) -> int:
 
 
 def serve(task: Task) -> int:
+    """Run this node's SGLang servers until the trainer ends."""
     from pppo_megatron.rollout.sglang import node
 
+    # If Slurm's SIGTERM ended this task, `srun` would kill the trainer while that is saving.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     sys.argv[1:] = task.fleet_arguments
     node.main()
     return 0
 
 
+def prepare_environment(task: Task, folder: Path) -> None:
+    """Undo what a container or the launching shell may have left that would mislead the run."""
+    env = os.environ
+    env.update(task.environment)
+    for name in RANK_VARIABLES:  # Pyxis and enroot set some for any task in an NGC image
+        env.pop(name, None)
+    if not os.access(os.path.expanduser("~"), os.W_OK):
+        caches = folder / "caches" / env.get("SLURM_NODEID", "0")  # nodes that shared one would race
+        caches.mkdir(parents=True, exist_ok=True)
+        for name in CACHE_VARIABLES:
+            env.setdefault(name, str(caches / name.lower()))
+
+
 def main(folder: Path) -> None:
     task = Task.model_validate_json((folder / TASK).read_bytes())
-    os.environ.update(task.environment)
+    prepare_environment(task, folder)
     with suppress(FileNotFoundError):  # a container has it only where the run names a relative path
         os.chdir(task.cwd)
     try:

@@ -1,5 +1,6 @@
 """What a launch is to run, on how many nodes, and what must be checked and fetched before it is queued."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -61,15 +62,18 @@ def place(
     arguments: list[str], rollout: RolloutSettings, ranks: int, output: Path, cluster: Cluster | None
 ) -> Task:
     """`ranks` on as few nodes as hold them, with the fleet beside them or on more nodes."""
-    sglang, fleet = rollout.sglang, _starts_fleet(rollout)
-    task = Task(arguments=arguments, cwd=Path.cwd(), environment=hub_caches() | {"HF_HUB_OFFLINE": "1"})
+    sglang = rollout.sglang
+    fleet = _starts_fleet(rollout)
+    # A container may have another home folder, and `~` in a setting must mean the same as it does here.
+    environment = hub_caches() | {"HF_HUB_OFFLINE": "1", "HOME": str(Path.home())}
+    task = Task(arguments=arguments, cwd=Path.cwd(), environment=environment)
     if fleet and sglang.nodes:
         if not cluster:
             raise InputError(f"rollout.sglang.nodes={sglang.nodes} needs a cluster")
         task.fleet_nodes = sglang.nodes
         task.fleet_arguments = [f"--wait={sglang.start_seconds}", str(output.absolute())]
     if cluster:
-        task.nodes = -(-ranks // cluster.gpus_per_node)
+        task.nodes = math.ceil(ranks / cluster.gpus_per_node)
         on_each, spare = divmod(ranks, task.nodes)
         if spare:
             raise InputError(
