@@ -30,14 +30,14 @@ class Decoding:
     decode: Callable[[list[int]], str] | None = None
     """From token ids to text. Needed only for `stop`."""
 
-    def ends_with_stop(self, response: list[int]) -> bool:
-        """Whether the last token of `response` completes a stop string. No earlier token may have done so."""
+    def ends_with_stop(self, tokens: list[int], start: int = 0) -> bool:
+        """Whether the response `tokens[start:]` completes a stop string with its last token, if none did before."""
         if not self.stop:
             return False
         assert self.decode
         # A token holds at least a byte. One more, as some tokenizers drop the space that begins a text.
         window = 1 + max(len(stop.encode()) for stop in self.stop)
-        text = self.decode(response[-window:])
+        text = self.decode(tokens[max(start, len(tokens) - window) :])
         return any(stop in text for stop in self.stop)
 
     def stop_length(self, request: "Request", tokens: list[int]) -> int | None:

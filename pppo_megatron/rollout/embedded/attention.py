@@ -1,4 +1,4 @@
-"""What the model's attention layers do in a prefill, and in a decode step on a CPU."""
+"""What the model's attention layers do in a prefill, and in a decode pass on a CPU."""
 
 from collections import defaultdict
 
@@ -8,9 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
-from pppo_megatron.kernels.paged_attention import Zone, paged_attention
+from pppo_megatron.kernels.paged_attention import PageBatch, paged_attention
 from pppo_megatron.model.layers import KERNELS
 from pppo_megatron.rollout.embedded.pool import PagePool, Segment
+
+MASKED = np.float32(-1e30)
+"""Added to a score to hide its token. With −inf, a page that a query sees nothing of would give NaN."""
 
 
 class Prefill:
@@ -29,59 +32,76 @@ class Prefill:
 
 
 class Decode:
-    """One new token for each row, which reads a shared prefix and then its own segment.
+    """Attention for each row's `queries` newest tokens, over a shared prefix and then the row's own segment.
 
-    The tables are built once and serve all layers.
+    The index tables are built once and serve all layers. A token's attention to one page is called a part.
     """
 
-    def __init__(self, pool: PagePool, heads: int, prefixes: list[Segment], own: list[Segment]) -> None:
+    def __init__(
+        self, pool: PagePool, heads: int, prefixes: list[Segment], own: list[Segment], queries: int
+    ) -> None:
         self.pool = pool
-        self._heads = np.arange(heads).reshape(pool.kv.shape[3], 1, -1)
-        readers: dict[Segment, list[int]] = defaultdict(list)
-        for row, prefix in enumerate(prefixes):
-            readers[prefix].append(row)
-        self.zones: list[Zone] = []
-        self._places: list[np.ndarray] = []
-        self._parts: list[list[int]] = [[] for _ in own]
-        self._add_zone(pool.zone(shared=False), {segment: [row] for row, segment in enumerate(own)})
-        self._add_zone(pool.zone(shared=True), readers)
+        self.batches: list[PageBatch] = []
+        self._heads = np.arange(heads).reshape(pool.kv.shape[3], 1, -1)  # [KV head, 1, its query heads]
+        self._places: list[np.ndarray] = []  # [part, head]: where each result lies among all the batches'
+        self._parts: list[list[int]] = [[] for _ in range(len(own) * queries)]
+
+        own_readers = {}
+        prefix_readers: dict[Segment, list[int]] = defaultdict(list)
+        for row, (prefix, segment) in enumerate(zip(prefixes, own, strict=True)):
+            own_readers[segment] = list(range(row * queries, (row + 1) * queries))
+            prefix_readers[prefix] += own_readers[segment]
+        later_tokens = np.arange(queries)[::-1].repeat(self._heads.shape[2]) if queries > 1 else np.zeros(1)
+        self._add_batch(pool.pages_in_use(shared=False), own_readers, later_tokens)
+        self._add_batch(pool.pages_in_use(shared=True), prefix_readers, np.zeros(1))
 
         counts = np.array([len(parts) for parts in self._parts])
         most = int(counts.max())
-        # Padding repeats a real part: a page that nobody reads may give NaN.
-        padded = np.array([parts + parts[:1] * (most - len(parts)) for parts in self._parts])
-        self.parts = self._tensor(np.concatenate(self._places)[padded].swapaxes(1, 2).reshape(-1, most))
-        self.padding = self._mask(counts.repeat(heads), most)
-        self.cells = pool.cells(torch.tensor(pool.last_slots(own)))
+        padded = np.array([parts + [0] * (most - len(parts)) for parts in self._parts])
+        self.parts = _tensor(np.concatenate(self._places)[padded].swapaxes(1, 2).reshape(-1, most))
+        self.padding = _mask(counts.repeat(heads), most)
+        self.head_indices = pool.head_indices(torch.tensor(pool.newest_slots(own, queries)))
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        self.pool.write(layer, self.cells, key, value)
+        self.pool.write(layer, self.head_indices, key, value)
         kv = self.pool.kv[layer]
-        attended = paged_attention(query.flatten(0, 2), kv, scale, self.zones, self.parts, self.padding)
+        attended = paged_attention(query.flatten(0, 2), kv, scale, self.batches, self.parts, self.padding)
         return attended.view(len(query), 1, -1)
 
-    def _add_zone(self, pages: slice, readers: dict[Segment, list[int]]) -> None:
-        count, width = pages.stop - pages.start, max(map(len, readers.values()))
+    def _add_batch(self, pages: slice, readers: dict[Segment, list[int]], hidden: np.ndarray) -> None:
+        """`readers` gives the input tokens that attend to each segment.
+
+        `hidden` says, for each query vector of a page, how many of the segment's last tokens it must not see.
+        """
+        count = pages.stop - pages.start
         if not count:  # every prompt is a single token
             return
-        first = sum(map(len, self._places))
-        table, filled = [[0] * width] * count, [0] * count
-        for segment, rows in readers.items():
-            padded = rows + [0] * (width - len(rows))
+        width = max(map(len, readers.values()))
+        first_part = sum(map(len, self._places))
+        table = [[0] * width] * count
+        filled = [0] * count
+        for segment, tokens in readers.items():
+            padded = tokens + [0] * (width - len(tokens))
             for ordinal, page in enumerate(segment.pages):
                 index = page - pages.start
-                table[index], filled[index] = padded, segment.length - ordinal * self.pool.page
-                for part, row in enumerate(rows, first + index * width):
-                    self._parts[row].append(part)
-        heads, kv_heads = self._heads.size, len(self._heads)
+                table[index] = padded
+                filled[index] = segment.length - ordinal * self.pool.page
+                for part, token in enumerate(tokens, first_part + index * width):
+                    self._parts[token].append(part)
+        heads = self._heads.size
+        kv_heads = len(self._heads)
         queries = np.array(table)[:, None, :, None] * heads + self._heads  # [page, KV head, reader, head]
-        places = first * heads + np.arange(queries.size).reshape(queries.shape)
+        places = first_part * heads + np.arange(queries.size).reshape(queries.shape)
         self._places.append(places.swapaxes(1, 2).reshape(count * width, heads))
-        mask = self._mask(np.repeat(filled, kv_heads), self.pool.page)[:, None].to(self.pool.kv.dtype)
-        self.zones.append(Zone(pages, self._tensor(queries.reshape(count * kv_heads, -1)), mask))
+        visible = np.repeat(filled, kv_heads)[:, None] - hidden
+        mask = _mask(visible, self.pool.page).to(self.pool.kv.dtype)
+        self.batches.append(PageBatch(pages, _tensor(queries.reshape(count * kv_heads, -1)), mask))
 
-    def _mask(self, counts: np.ndarray, width: int) -> Tensor:
-        return self._tensor(np.where(np.arange(width) < counts[:, None], np.float32(0), np.float32("-inf")))
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(array))
+def _mask(counts: np.ndarray, width: int) -> Tensor:
+    """A new last axis of `width` for `counts`, in which all but the first so many entries are masked."""
+    return _tensor(np.where(np.arange(width) < counts[..., None], np.float32(0), MASKED))
+
+
+def _tensor(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array))

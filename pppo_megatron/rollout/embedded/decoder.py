@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM, PreTrainedConfig
 from transformers.initialization import no_init_weights
 
+from pppo_megatron.kernels.fp8_kv import kv_scales
+from pppo_megatron.model.layout import expert_count
 from pppo_megatron.model.offload import Offload
 from pppo_megatron.rollout.embedded.attention import Prefill
 from pppo_megatron.rollout.engine import NamedTensors
@@ -51,15 +53,25 @@ class PackedLinear(nn.Module):
 
 
 class Decoder:
-    def __init__(self, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> None:
+    """The model that the engine samples from. With `fp8`, each `load` also works out the KV's scales."""
+
+    def __init__(
+        self, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device, fp8: bool = False
+    ) -> None:
         if device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
             dtype = torch.float32  # holds the same weights exactly, and is several times faster there
-        self.config, self.dtype, self.device = config, dtype, device
+        self.config = config
+        self.dtype = dtype
+        self.device = device
+        self.fp8 = fp8
+        self.kv_scales: Tensor | None = None
+        """[layers, key or value]"""
         with device, no_init_weights():
             model = AutoModelForCausalLM.from_config(
                 copy.deepcopy(config), dtype=dtype, attn_implementation="pppo"
             )
         model.tie_weights()
+        self.parameter_counts = _parameter_counts(model)
         packs = device.type == "cpu" and torch.backends.mkldnn.is_available()
         for name, module in list(model.named_modules()):
             if isinstance(module, nn.Linear) and packs:
@@ -72,32 +84,56 @@ class Decoder:
         self._dropped: Offload | None = None
 
     def unload(self) -> None:
+        """Free the weights' memory until the next `load`."""
         self._dropped = self._dropped or Offload(list(self.model.parameters()), keep=False)
 
     def load(self, tensors: NamedTensors) -> None:
+        """Take every weight from a stream of Hugging Face checkpoint tensors."""
         if self._dropped:
             self._dropped.restore()
             self._dropped = None
+        kv_weights = {}
         for name, tensor in tensors:
-            self._load(name, tensor.detach().to(self.device, self.dtype))
+            weight = tensor.detach().to(self.device, self.dtype)
+            self._load(name, weight)
+            if self.fp8 and re.search(r"\.(input_layernorm|k_proj|v_proj|k_norm)\.", name):
+                kv_weights[name] = weight.clone()
             if name == "model.embed_tokens.weight" and self.config.tie_word_embeddings:
                 self._load("lm_head.weight", self.model.get_parameter(name))
+        if self.fp8:
+            layers = range(self.config.num_hidden_layers)
+            self.kv_scales = torch.stack([self._layer_scales(kv_weights, layer) for layer in layers])
 
-    def prefill(self, ids: list[int]) -> Tensor:
-        """The KV of one sequence: [layers, 2, KV heads, tokens, head size]."""
+    def prefill(self, ids: list[int]) -> list[Tensor]:
+        """Each layer's KV for one sequence: [key or value, KV heads, tokens, head size]."""
         attend = Prefill()
         self.model.model(torch.tensor([ids], device=self.device), use_cache=False, attend=attend)
-        return torch.stack(attend.layers)
+        return attend.layers
 
     def logits(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        ids, places = tokens[:, None], positions[:, None]
-        hidden = self.model.model(ids, position_ids=places, use_cache=False, attend=attend).last_hidden_state
-        return self.model.lm_head(hidden[:, 0])
+        """[tokens, vocabulary]. The layers see each token alone; only `attend` knows their sequences."""
+        output = self.model.model(
+            tokens[:, None], position_ids=positions[:, None], use_cache=False, attend=attend
+        )
+        return self.model.lm_head(output.last_hidden_state[:, 0])
+
+    def _layer_scales(self, weights: dict[str, Tensor], layer: int) -> Tensor:
+        attention = f"model.layers.{layer}.self_attn"
+        return kv_scales(
+            weights[f"model.layers.{layer}.input_layernorm.weight"],
+            weights[f"{attention}.k_proj.weight"],
+            weights[f"{attention}.v_proj.weight"],
+            self.config.head_dim,
+            key_norm=weights.get(f"{attention}.k_norm.weight"),
+            key_bias=weights.get(f"{attention}.k_proj.bias"),
+            value_bias=weights.get(f"{attention}.v_proj.bias"),
+        )
 
     def _load(self, name: str, tensor: Tensor) -> None:
         if expert := re.fullmatch(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", name):
             # Experts are saved one by one but held stacked, with gate and up joined.
-            stack, index = self.model.get_submodule(expert[1]), int(expert[2])
+            stack = self.model.get_submodule(expert[1])
+            index = int(expert[2])
             gate, up = stack.gate_up_proj[index].chunk(2)
             {"gate": gate, "up": up, "down": stack.down_proj[index]}[expert[3]].copy_(tensor)
             return
@@ -107,3 +143,13 @@ class Decoder:
             module.load(kind, tensor)
         else:
             getattr(module, kind).copy_(tensor)
+
+
+def _parameter_counts(model: Any) -> tuple[float, float]:
+    """All the model's parameters, and those that one token uses."""
+    total = sum(parameter.numel() for parameter in model.parameters())
+    experts = sum(parameter.numel() for name, parameter in model.named_parameters() if ".experts." in name)
+    if not experts:
+        return total, total
+    unused_share = 1 - model.config.num_experts_per_tok / expert_count(model.config)
+    return total, total - unused_share * experts

@@ -1,5 +1,6 @@
-"""Decode steps on a GPU: the Triton kernel, the model and the draw, replayed as one CUDA graph."""
+"""The decode pass on a GPU: the model, the Triton kernel and the draw, replayed as one CUDA graph."""
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -11,82 +12,115 @@ from pppo_megatron.kernels.shared_attention import plan_reads, shared_attention
 from pppo_megatron.model.layout import expert_count
 from pppo_megatron.rollout.embedded.decoder import Decoder
 from pppo_megatron.rollout.embedded.draw import draw
-from pppo_megatron.rollout.embedded.pool import PagePool, Segment
-from pppo_megatron.rollout.embedded.steps import Step
+from pppo_megatron.rollout.embedded.pool import PagePool
+from pppo_megatron.rollout.embedded.scheduler import Generation
+from pppo_megatron.rollout.embedded.steps import Step, positions
 from pppo_megatron.rollout.engine import Sampling
 
 Work = Callable[[], Tensor]
 
 
 class GraphSteps:
-    """The graphs hold the pool's addresses, so this lives no longer than the pool."""
+    """Passes whose inputs lie in fixed buffers. The graphs hold the pool's addresses, so they go when it does.
 
-    def __init__(self, decoder: Decoder, pool: PagePool, max_rows: int, context: int) -> None:
-        self.decoder, self.pool, self.device = decoder, pool, pool.kv.device
-        self.table = torch.zeros((max_rows, context), dtype=torch.int32, device=self.device)
-        self.inputs = torch.zeros((max_rows, 4), dtype=torch.int64, device=self.device)
-        self.uniforms = torch.ones((max_rows, 2), device=self.device)
-        self._recorded: dict[tuple[int, Sampling], Work] = {}
+    Args:
+        width: the most tokens that a row can have, drafts included.
+        max_queries: the most tokens that a pass may take from one row.
+    """
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        pool: PagePool,
+        max_rows: int,
+        width: int,
+        max_queries: int,
+        shared_reads: bool,
+    ) -> None:
+        self.decoder = decoder
+        self.pool = pool
+        self.shared_reads = shared_reads
+        self.device = pool.kv.device
+        self.table = torch.zeros((max_rows, width), dtype=torch.int32, device=self.device)
+        """The KV slot of each token of each row."""
+        self.inputs = torch.zeros((max_rows * max_queries, 3), dtype=torch.int64, device=self.device)
+        """The id, position and slot of each input token."""
+        self.uniforms = torch.ones((max_rows * max_queries, 2), device=self.device)
+        self._recorded: dict[tuple[int, int, Sampling], Work] = {}
         self._memory: object = None
 
-    def begin(self, prefixes: list[Segment], own: list[Segment], sampling: Sampling) -> Step:
-        self._fill_table(prefixes, own)
-        size = min(graph_size(len(own)), len(self.table))
-        # Padding repeats the last row, so it writes the same KV to the same slot, and shares that row's reads.
-        rows = np.minimum(np.arange(size), len(own) - 1)
-
-        def step(
-            tokens: list[int], positions: list[int], uniforms: np.ndarray
-        ) -> tuple[list[int], list[float]]:
-            inputs = np.array([tokens, positions, self.pool.last_slots(own), range(len(own))])
-            self.inputs[:size].copy_(torch.from_numpy(inputs.T[rows]), non_blocking=True)
-            self.uniforms[:size].copy_(torch.from_numpy(uniforms[rows]), non_blocking=True)
-            if (size, sampling) not in self._recorded:
-                self._recorded[size, sampling] = self._record(partial(self._forward, size, sampling))
-            drawn = self._recorded[size, sampling]().cpu()[:, : len(own)]
-            return drawn[0].long().tolist(), drawn[1].tolist()
-
-        return step
+    def begin(self, rows: list[Generation]) -> Step:
+        size = min(graph_size(len(rows)), len(self.table))
+        self.fill_table(rows, size)
+        return partial(self._step, rows, size)
 
     def close(self) -> None:
         self._recorded.clear()
 
-    def _fill_table(self, prefixes: list[Segment], own: list[Segment]) -> None:
-        """A finished row's pages are filled with others', so the table is made anew for each set of rows."""
-        page, context = self.pool.page, self.table.shape[1]
-        pages = np.zeros((len(own), context // page + 2), np.int64)
-        for row, (prefix, segment) in enumerate(zip(prefixes, own, strict=True)):
-            pages[row, : len(prefix.pages) + len(segment.pages)] = prefix.pages + segment.pages
-        starts = torch.tensor([[prefix.length] for prefix in prefixes], device=self.device)
-        places = torch.arange(context, device=self.device)
-        places = places + (places >= starts) * (-starts % page)  # own tokens begin a page of their own
-        held = torch.from_numpy(pages).to(self.device).gather(1, places // page)
-        self.table[: len(own)] = self.pool.slot(held, places % page)
+    def fill_table(self, rows: list[Generation], size: int) -> None:
+        """Write the table anew, as pages move when rows end. Rows that pad it to `size` get the spare slot."""
+        page = self.pool.page
+        width = self.table.shape[1]
+        pages = np.zeros((len(rows), width // page + 2), np.int64)
+        for number, row in enumerate(rows):
+            held = row.prefix.pages + row.own.pages
+            pages[number, : len(held)] = held
+        # A row's own tokens begin a page of their own, so they skip the rest of its prefix's last page.
+        starts = torch.tensor([[row.prefix.length] for row in rows], device=self.device)
+        places = torch.arange(width, device=self.device)
+        places = torch.where(places < starts, places, places + -starts % page)
+        token_pages = torch.from_numpy(pages).to(self.device).gather(1, places // page)
+        self.table[: len(rows)] = self.pool.slot(token_pages, places % page)
+        self.table[len(rows) : size] = self.pool.spare_slot
 
-    def _forward(self, size: int, sampling: Sampling) -> Tensor:
-        """[2, size]: tokens, which float32 holds exactly, and their log-probs."""
-        tokens, positions, slots, rows = self.inputs[:size].T
-        self.table.view(-1).scatter_(0, rows * self.table.shape[1] + positions, slots.int())
-        reads, cells = plan_reads(self.table[rows], positions + 1), self.pool.cells(slots)
+    def forward(self, size: int, queries: int, sampling: Sampling) -> Tensor:
+        """What a graph records. Returns [2, size, queries]: tokens, which float32 holds exactly, and log-probs."""
+        config = self.decoder.config
+        tokens, places, slots = self.inputs[: size * queries].T
+        table = self.table[:size]
+        table.scatter_(1, places.view(size, queries), slots.int().view(size, queries))
+        lengths = places[::queries] + queries
+        heads_per_kv = config.num_attention_heads // config.num_key_value_heads
+        reads = plan_reads(table, lengths, self.shared_reads, queries, heads_per_kv)
+        head_indices = self.pool.head_indices(slots)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            self.pool.write(layer, cells, key, value)
-            return shared_attention(query[:, :, 0], *self.pool.by_slot(layer), scale, reads)
+            self.pool.write(layer, head_indices, key, value)
+            kv_scales = None if self.pool.scales is None else self.pool.scales[layer]
+            return shared_attention(query[:, :, 0], *self.pool.by_slot(layer), scale, reads, kv_scales)
 
-        drawn, log_probs = draw(
-            self.decoder.logits(tokens, positions, attend), self.uniforms[:size], sampling
-        )
-        return torch.stack([drawn.float(), log_probs])
+        logits = self.decoder.logits(tokens, places, attend)
+        drawn, log_probs = draw(logits, self.uniforms[: size * queries], sampling)
+        return torch.stack([drawn.float(), log_probs]).view(2, size, queries)
+
+    def _step(
+        self, rows: list[Generation], size: int, tokens: np.ndarray, uniforms: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        queries = tokens.shape[1]
+        # Padding is token 0 at position 0, so all of it writes the same KV to the spare slot.
+        inputs = np.zeros((size * queries, 3), np.int64)
+        inputs[tokens.size :, 2] = self.pool.spare_slot
+        inputs[: tokens.size, 0] = tokens.ravel()
+        inputs[: tokens.size, 1] = positions(rows, queries).ravel()
+        inputs[: tokens.size, 2] = self.pool.newest_slots([row.own for row in rows], queries)
+        self.inputs[: len(inputs)].copy_(torch.from_numpy(inputs), non_blocking=True)
+        self.uniforms[: tokens.size].copy_(torch.from_numpy(uniforms).flatten(0, 1), non_blocking=True)
+
+        key = (size, queries, rows[0].request.sampling)
+        if key not in self._recorded:
+            self._recorded[key] = self._record(partial(self.forward, *key))
+        drawn, log_probs = self._recorded[key]().cpu()[:, : len(rows)]
+        return drawn.long().numpy(), log_probs.numpy()
 
     def _record(self, work: Work) -> Work:
-        if self.device.type != "cuda" or expert_count(
-            self.decoder.config
-        ):  # routing decides a mixture's shapes
+        # In a mixture-of-experts model the routing decides the shapes, which a graph cannot follow.
+        if self.device.type != "cuda" or expert_count(self.decoder.config):
             return work
-        graph, stream = torch.cuda.CUDAGraph(), _recording_stream(self.device)
+        graph = torch.cuda.CUDAGraph()
+        stream = _recording_stream(self.device)
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            work()  # compiles the kernels. Doing a step twice changes nothing.
+            work()  # compiles the kernels. Doing a pass twice changes nothing.
         # NCCL's watchdog thread makes CUDA calls of its own meanwhile.
         with torch.cuda.graph(graph, self._memory, stream, "thread_local"):  # type: ignore[arg-type]
             result = work()
@@ -100,12 +134,13 @@ class GraphSteps:
 
 
 def graph_size(rows: int) -> int:
-    """Four sizes in each doubling: few graphs, and under a quarter of padding."""
-    unit = max(1, 1 << rows.bit_length() >> 3)
-    return -(-rows // unit) * unit
+    """`rows` rounded up to one of four sizes in each doubling: few graphs, and under a quarter of padding."""
+    power_of_two = 2 ** math.floor(math.log2(rows))
+    spacing = max(1, power_of_two // 4)
+    return math.ceil(rows / spacing) * spacing
 
 
 @cache
 def _recording_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for good, as cuBLAS keeps a workspace for each stream that it has seen."""
+    """The same stream every time, as cuBLAS keeps a workspace for each stream that it has seen."""
     return torch.cuda.Stream(device)

@@ -1,5 +1,6 @@
 """A fixed budget of KV pages."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,60 +8,84 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pppo_megatron.kernels.fp8_kv import FP8, to_fp8
+
 
 @dataclass(eq=False)
 class Segment:
     """The KV of a run of tokens: a prefix that several rows share, or one row's own tokens."""
 
     shared: bool
-    reserved: int
-    """The most pages it will ever hold."""
     pages: list[int] = field(default_factory=list)
     length: int = 0
+    """How many tokens it holds. Rejected drafts may leave room after them, even a whole page."""
     users: int = 1
 
 
 class PagePool:
-    """Own pages grow from the bottom and shared pages from the top, and neither zone has holes.
+    """Rows' own pages are packed at the bottom of the pool, and shared pages at the top, with no holes.
 
-    Attention can therefore treat a zone as one batch of pages, with no gather and no copy. Room is reserved
-    when a segment is opened, so a running row never finds the pool full.
+    Attention on a CPU can therefore treat each kind as one batch of pages, with no gather and no copy.
+
+    Args:
+        kv: [layers, key or value, pages, KV heads, tokens a page, head size]. The last page is spare: it takes
+            the writes of the rows that pad a CUDA graph's batch.
+        scales: for FP8 KV, [layers, key or value]. If `kv` is of bytes they hold FP8 numbers. Otherwise the
+            numbers are only rounded to FP8, as a CPU has no fast way to read it.
     """
 
-    def __init__(self, kv: Tensor) -> None:
+    def __init__(self, kv: Tensor, scales: Tensor | None = None) -> None:
         self.kv = kv
-        """[layers, key or value, pages, KV heads, tokens a page, head size]"""
-        self.size, self.page = kv.shape[2], kv.shape[4]
-        self.free = self.size
+        self.scales = scales
+        self.size = kv.shape[2] - 1
+        self.page = kv.shape[4]
+        self.spare_slot = self.slot(self.size, 0)
+        # The segment that holds each page, from the pool's edge inwards: of own pages, and of shared ones.
         self._holders: dict[bool, list[Segment]] = {False: [], True: []}
 
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page)
+    @property
+    def free(self) -> int:
+        """How many pages no segment holds."""
+        return self.size - len(self._holders[False]) - len(self._holders[True])
 
-    def zone(self, shared: bool) -> slice:
+    def pages_for(self, tokens: int) -> int:
+        return math.ceil(tokens / self.page)
+
+    def pages_in_use(self, shared: bool) -> slice:
+        """All the shared segments' pages, or all the rows' own."""
         count = len(self._holders[shared])
         return slice(self.size - count, self.size) if shared else slice(0, count)
 
-    def open(self, reserved: int, shared: bool = False) -> Segment:
-        assert reserved <= self.free
-        self.free -= reserved
-        return Segment(shared, reserved)
+    def shortfall(self, segments: list[Segment], tokens: int) -> int:
+        """How many more pages the segments need, to take `tokens` more each."""
+        return sum(max(0, self.pages_for(s.length + tokens) - len(s.pages)) for s in segments)
 
-    def extend(self, segments: list[Segment]) -> None:
-        """Make room for one more token in each."""
-        fresh = [self._add_page(segment) for segment in segments if segment.length % self.page == 0]
+    def extend(self, segments: list[Segment], tokens: int) -> None:
+        """Lengthen each segment by `tokens`, whose KV the next pass writes."""
+        fresh = []
+        for segment in segments:
+            segment.length += tokens
+            while segment.length > len(segment.pages) * self.page:
+                fresh.append(self._add_page(segment))
         if fresh:  # a masked slot gets weight 0, but 0 × a stray NaN is NaN
             self.kv[:, :, fresh] = 0
-        for segment in segments:
-            segment.length += 1
 
-    def store(self, kv: Tensor) -> Segment:
-        """A new shared segment from [layers, 2, KV heads, tokens, head size]."""
+    def encode(self, layer: int, kv: Tensor) -> Tensor:
+        """One layer's [key or value, ...] as the pool holds them."""
+        if self.scales is None:
+            return kv
+        scales = self.scales[layer].view(2, *[1] * (kv.ndim - 1))
+        rounded = to_fp8(kv, scales)
+        if self.kv.dtype == torch.uint8:
+            return rounded.view(torch.uint8)
+        return (rounded.float() * scales).to(self.kv.dtype)
+
+    def store(self, kv: Tensor, shared: bool) -> Segment:
+        """A new segment from encoded [layers, key or value, KV heads, tokens, head size]."""
         tokens = kv.shape[3]
-        segment = self.open(self.pages_for(tokens), shared=True)
-        segment.length = tokens
-        pages = [self._add_page(segment) for _ in range(segment.reserved)]
-        padded = F.pad(kv, (0, 0, 0, -tokens % self.page))
+        segment = Segment(shared, length=tokens)
+        pages = [self._add_page(segment) for _ in range(self.pages_for(tokens))]
+        padded = F.pad(kv, (0, 0, 0, len(pages) * self.page - tokens))
         self.kv[:, :, pages] = padded.unflatten(3, (len(pages), self.page)).transpose(2, 3)
         return segment
 
@@ -75,46 +100,59 @@ class PagePool:
         return torch.cat(parts, 3)
 
     def slot(self, page: Any, offset: Any) -> Any:
-        """A token's number: where its first KV head lies, when a layer's keys are seen as [cells, head size]."""
+        """A token's slot: the index of its first KV head, with a layer's keys seen as [vectors, head size]."""
         return page * (self.kv.shape[3] * self.page) + offset
 
-    def last_slots(self, segments: list[Segment]) -> list[int]:
-        return [self.slot(segment.pages[-1], (segment.length - 1) % self.page) for segment in segments]
+    def newest_slots(self, segments: list[Segment], tokens: int) -> list[int]:
+        """The slots of each segment's last `tokens` tokens, one segment after another."""
+        page = self.page
+        stride = self.slot(1, 0)
+        slots = []
+        for segment in segments:
+            for place in range(segment.length - tokens, segment.length):
+                slots.append(segment.pages[place // page] * stride + place % page)
+        return slots
 
-    def cells(self, slots: Tensor) -> Tensor:
-        """Those of all these tokens' KV heads."""
-        return (slots[:, None] + self.page * torch.arange(self.kv.shape[3], device=slots.device)).flatten()
+    def head_indices(self, slots: Tensor) -> Tensor:
+        """The flat KV index of each head of each token in `slots`."""
+        heads = torch.arange(self.kv.shape[3], device=slots.device)
+        return (slots[:, None] + self.page * heads).flatten()
 
-    def write(self, layer: int, cells: Tensor, key: Tensor, value: Tensor) -> None:
-        self.kv[layer].flatten(1, 3).index_copy_(1, cells, torch.stack([key, value]).flatten(1, 3))
+    def write(self, layer: int, head_indices: Tensor, key: Tensor, value: Tensor) -> None:
+        """Store a pass's new keys and values, each [tokens, KV heads, 1, head size]."""
+        kv = self.encode(layer, torch.stack([key, value]))
+        self.kv[layer].flatten(1, 3).index_copy_(1, head_indices, kv.flatten(1, 3))
 
     def by_slot(self, layer: int) -> tuple[Tensor, Tensor]:
-        """Views of the keys and the values as [slots, KV heads, head size]."""
-        heads, size = self.kv.shape[3], self.kv.shape[5]
-        shape, strides = (self.slot(self.size - 1, self.page), heads, size), (size, self.page * size, 1)
-        return self.kv[layer, 0].as_strided(shape, strides), self.kv[layer, 1].as_strided(shape, strides)
+        """Views of a layer's keys and its values as [slots, KV heads, head size]."""
+        heads = self.kv.shape[3]
+        size = self.kv.shape[5]
+        shape = (self.spare_slot + self.page, heads, size)
+        strides = (size, self.page * size, 1)
+        keys, values = self.kv[layer].view(FP8) if self.kv.dtype == torch.uint8 else self.kv[layer]
+        return keys.as_strided(shape, strides), values.as_strided(shape, strides)
 
     def drop(self, segment: Segment) -> None:
-        """One user is done. After the last, each page's hole is filled with its zone's outermost page."""
+        """One user is done with the segment. After the last, other segments' pages move into its holes."""
         segment.users -= 1
         if segment.users:
             return
-        self.free += segment.reserved
         holders = self._holders[segment.shared]
         for hole in sorted(segment.pages, reverse=not segment.shared):
             moved = holders.pop()
-            outermost = self._flip(len(holders), segment.shared)
-            if hole != outermost:
-                self.kv[:, :, hole] = self.kv[:, :, outermost]
-                moved.pages[moved.pages.index(outermost)] = hole
-                holders[self._flip(hole, segment.shared)] = moved
+            innermost = self._from_edge(len(holders), segment.shared)
+            if hole != innermost:
+                self.kv[:, :, hole] = self.kv[:, :, innermost]
+                moved.pages[moved.pages.index(innermost)] = hole
+                holders[self._from_edge(hole, segment.shared)] = moved
 
     def _add_page(self, segment: Segment) -> int:
+        assert self.free
         holders = self._holders[segment.shared]
-        segment.pages.append(self._flip(len(holders), segment.shared))
+        segment.pages.append(self._from_edge(len(holders), segment.shared))
         holders.append(segment)
         return segment.pages[-1]
 
-    def _flip(self, index: int, shared: bool) -> int:
-        """Between a page's number and its place in its zone, either way."""
+    def _from_edge(self, index: int, shared: bool) -> int:
+        """Converts a page's number to its distance from the edge where its kind begins, and back."""
         return self.size - 1 - index if shared else index

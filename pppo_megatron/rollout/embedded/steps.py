@@ -1,7 +1,9 @@
-"""Decode steps on a CPU."""
+"""What the engine needs of a decode pass, and the pass on a CPU."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -9,30 +11,49 @@ import torch
 from pppo_megatron.rollout.embedded.attention import Decode
 from pppo_megatron.rollout.embedded.decoder import Decoder
 from pppo_megatron.rollout.embedded.draw import draw
-from pppo_megatron.rollout.embedded.pool import PagePool, Segment
-from pppo_megatron.rollout.engine import Sampling
+from pppo_megatron.rollout.embedded.pool import PagePool
+from pppo_megatron.rollout.embedded.scheduler import Generation
 
-Step = Callable[[list[int], list[int], np.ndarray], tuple[list[int], list[float]]]
-"""From each row's last token, its position and two uniform numbers, to its next token and that one's log-prob."""
+Step = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+"""One pass. It takes each row's last token and drafts, [rows, queries], and two uniform numbers for each of those.
+It returns the token drawn after each, and that token's log-prob. The rows' own segments already count the inputs."""
+
+
+class Steps(Protocol):
+    def begin(self, rows: list[Generation]) -> Step:
+        """The pass over these rows. It holds until one of them leaves or the pool moves a page."""
+
+    def close(self) -> None:
+        """Let go of anything that refers to the pool."""
+
+
+def positions(rows: list[Generation], queries: int) -> np.ndarray:
+    """[rows, queries]: where a pass's input tokens stand in their sequences."""
+    ends = np.array([row.prefix.length + row.own.length for row in rows])
+    return ends[:, None] + np.arange(-queries, 0)
 
 
 @dataclass
 class PagedSteps:
+    """Passes in plain torch."""
+
     decoder: Decoder
     pool: PagePool
 
-    def begin(self, prefixes: list[Segment], own: list[Segment], sampling: Sampling) -> Step:
-        """The step holds until a row ends."""
-
-        def step(
-            tokens: list[int], positions: list[int], uniforms: np.ndarray
-        ) -> tuple[list[int], list[float]]:
-            attend = Decode(self.pool, self.decoder.config.num_attention_heads, prefixes, own)
-            logits = self.decoder.logits(torch.tensor(tokens), torch.tensor(positions), attend)
-            drawn, log_probs = draw(logits, torch.from_numpy(uniforms), sampling)
-            return drawn.tolist(), log_probs.tolist()
-
-        return step
+    def begin(self, rows: list[Generation]) -> Step:
+        return partial(self._step, rows)
 
     def close(self) -> None:
         pass
+
+    def _step(
+        self, rows: list[Generation], tokens: np.ndarray, uniforms: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        queries = tokens.shape[1]
+        prefixes = [row.prefix for row in rows]
+        own = [row.own for row in rows]
+        attend = Decode(self.pool, self.decoder.config.num_attention_heads, prefixes, own, queries)
+        places = torch.from_numpy(positions(rows, queries))
+        logits = self.decoder.logits(torch.from_numpy(tokens).flatten(), places.flatten(), attend)
+        drawn, log_probs = draw(logits, torch.from_numpy(uniforms).flatten(0, 1), rows[0].request.sampling)
+        return drawn.view(tokens.shape).numpy(), log_probs.view(tokens.shape).numpy()
