@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM
 
 from pppo_megatron import cli
 from pppo_megatron.methods.settings import AlgorithmSettings
+from pppo_megatron.model import fingerprint
 from pppo_megatron.model.build import build_model, start_parallel
 from pppo_megatron.model.cpu import megatron_device
 from pppo_megatron.model.loading import load_model
@@ -58,7 +59,7 @@ def converted(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("kind", "tied"), [("qwen3", True), ("llama", False), ("qwen3_moe", False)])
+@pytest.mark.parametrize(("kind", "tied"), [("qwen3", True), ("qwen2", False), ("qwen3_moe", False)])
 def test_there_and_back_is_bit_exact(tmp_path, kind, tied, dtype):
     model = tiny_model(kind, tied).to(dtype)
     model.save_pretrained(tmp_path / "hf")
@@ -133,10 +134,11 @@ def resume(world, layout, kind, folder):
         ("qwen3", {"tensor": 2, "pipeline": 2}, {"data": 2}),
         ("qwen3_moe", {"tensor": 2, "data": 2, "expert": 2}, {}),
         ("qwen3_moe", {"data": 2}, {"tensor": 2}),
+        ("qwen2", {"tensor": 2}, {}),
     ],
     ids=str,
 )
-def test_checkpoints_do_not_depend_on_the_layout(tmp_path, kind, layout, other):
+def test_checkpoints_do_not_depend_on_the_layout(tmp_path, monkeypatch, kind, layout, other):
     hf = tiny_model(kind)
     hf.save_pretrained(tmp_path / "hf")
     assert pppo_convert(tmp_path / "hf", tmp_path / "mcore") == 0
@@ -145,6 +147,11 @@ def test_checkpoints_do_not_depend_on_the_layout(tmp_path, kind, layout, other):
     hf.config.save_pretrained(tmp_path / "step")
     assert pppo_convert(tmp_path / "step", tmp_path / "trained") == 0
     assert_close(tensors(tmp_path / "trained"), torch.load(tmp_path / "weights")[0], 0)
+    monkeypatch.setattr(fingerprint, "SAMPLED_VALUES", 10_000)
+    step, trained, start = (
+        fingerprint.weights_fingerprint(tmp_path / name, hf.config) for name in ("step", "trained", "hf")
+    )
+    assert step == trained != start
 
 
 def test_nothing_is_overwritten_or_left_half_done(converted, tmp_path, monkeypatch, capsys):

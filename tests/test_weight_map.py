@@ -5,16 +5,18 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import saved_names
+from safetensors.torch import load_file
 from tiny import tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from pppo_megatron.errors import InputError
 from pppo_megatron.model import hf_files
+from pppo_megatron.model.stored import read_weights
 from pppo_megatron.model.weight_map import weight_map
 
 
 @given(
-    st.sampled_from(["qwen3", "llama", "qwen3_moe"]),
+    st.sampled_from(["qwen3", "qwen2", "llama", "qwen3_moe"]),
     st.sampled_from([1, 2, 4]),
     st.integers(1, 2),
     st.integers(1, 3),
@@ -51,7 +53,7 @@ def test_the_map_covers_every_tensor_of_every_qwen3(shared_data, size):
     )
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("kind", ["qwen3", "qwen2", "qwen3_moe"])
 @pytest.mark.parametrize("file_bytes", [50_000, 2**30])
 def test_written_weights_load_in_transformers_and_back(tmp_path, monkeypatch, kind, file_bytes):
     monkeypatch.setattr(hf_files, "FILE_BYTES", file_bytes)
@@ -65,6 +67,25 @@ def test_written_weights_load_in_transformers_and_back(tmp_path, monkeypatch, ki
     )
     stored = hf_files.HfWeights(tmp_path, model.config)
     assert all(torch.equal(stored[name], tensor) for name, tensor in tensors.items())
+
+
+def test_fused_experts_are_read_one_by_one(tmp_path):
+    model = tiny_model("qwen3_moe", moe_intermediate_size=48)  # square, so that no shape check can stand in
+    model.save_pretrained(tmp_path / "separate")
+    model.save_pretrained(tmp_path / "fused", save_original_format=False)
+    assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(tmp_path / "fused/model.safetensors")
+    fused = dict(read_weights(tmp_path / "fused", model.config))
+    torch.testing.assert_close(fused, load_file(tmp_path / "separate/model.safetensors"), rtol=0, atol=0)
+    with pytest.raises(InputError, match="config.json makes it"):
+        hf_files.HfWeights(tmp_path / "fused", tiny_model("qwen3_moe").config)
+
+
+def test_a_tied_model_may_hold_only_its_head(tmp_path):
+    model = tiny_model()
+    tensors = saved_names(model.named_parameters())
+    embedding = tensors.pop("model.embed_tokens.weight")
+    hf_files.write_weights(tmp_path, [*tensors.items(), ("lm_head.weight", embedding)])
+    assert torch.equal(hf_files.HfWeights(tmp_path, model.config)["model.embed_tokens.weight"], embedding)
 
 
 def test_weights_that_do_not_fit_the_config_are_refused(tmp_path):

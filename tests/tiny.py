@@ -1,9 +1,13 @@
 """Small random models with the real architectures."""
 
+import json
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 VOCAB, END = 64, 1
+# The tests' sequences run past this original context.
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 16}
 
 
 def tiny_model(kind="qwen3", tied=True, seed=0, **changes):
@@ -31,6 +35,11 @@ def tiny_model(kind="qwen3", tied=True, seed=0, **changes):
         if parameter.ndim == 1:  # norms of all ones would hide a mix-up between them
             parameter.data.uniform_(0.5, 1.5)
     return model.eval()
+
+
+def edit_json(path, drop=(), **changes):
+    entries = {key: value for key, value in json.loads(path.read_text()).items() if key not in drop}
+    path.write_text(json.dumps(entries | changes))
 
 
 def log_probs(model, prompt, tokens, temperature=1.0):

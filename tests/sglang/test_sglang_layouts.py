@@ -1,4 +1,4 @@
-"""An untied mixture of experts on a tensor-parallel server, and a bf16 Llama on a node of its own."""
+"""An MoE model and a Qwen2 with YaRN on tensor-parallel servers, and a bf16 Llama on a node of its own."""
 
 import os
 import stat
@@ -23,7 +23,7 @@ from fleets import (
     text_of,
     wait_until,
 )
-from tiny import log_probs, tiny_model
+from tiny import YARN, log_probs, tiny_model
 
 from pppo_megatron.errors import RunError
 from pppo_megatron.rollout.engine import Request
@@ -62,6 +62,25 @@ class TestTensorParallelExperts:
         processes(wide.fleet.servers[0])[0].kill()
         with pytest.raises(RunError, match=r"no SGLang server is left.*server 0.*no answer to /generate"):
             sample(wide, Request(PROMPT, 1, 4, 1))
+
+
+def test_qwen2_with_yarn_and_a_head_of_its_own(tmp_path):
+    """All at once, as a server is slow to start. SGLang would misread both the flag and the attention factor."""
+    rope = YARN | {"attention_factor": 1.3}
+    model = tiny_model("qwen2", tied=False, rope_parameters=rope, max_position_embeddings=16)
+    tensors = saved(model, tmp_path / "model")
+    model.config.tie_word_embeddings = True
+    with started(model, tmp_path, tensor_parallel=2) as engine:
+        sync(engine, tensors)
+        assert gap(engine, model) < 1e-4
+
+        name = "model.layers.1.self_attn.k_proj.bias"
+        send = engine.route.send
+        with (
+            patch.object(engine.route, "send", lambda b: send(b | {name: -b[name]} if name in b else b)),
+            pytest.raises(RunError, match=r"1 parameter.*layers\.1\.self_attn\.qkv_proj\.bias"),
+        ):
+            sync(engine, tensors, 1)
 
 
 class TestOnItsOwnNode:
