@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -92,10 +93,6 @@ def test_what_would_be_computed_wrongly_is_refused(tmp_path, changes, cause):
 
 def test_only_the_table_tells_families_apart():
     sources = Path(pppo_megatron.__file__).parent.rglob("*.py")
-    assert not [
-        path.name
-        for path in sources
-        if any(f"model_type {test} " in path.read_text() for test in ("==", "!=", "in"))
-    ]
+    assert not [path.name for path in sources if re.search(r"model_type (==|!=|in) ", path.read_text())]
     for kind, family in ARCHITECTURES.items():
         assert type(tiny_model(kind)).__name__ == family.model_class

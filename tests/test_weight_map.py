@@ -76,7 +76,7 @@ def test_fused_experts_are_read_one_by_one(tmp_path):
     assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(tmp_path / "fused/model.safetensors")
     fused = dict(read_weights(tmp_path / "fused", model.config))
     torch.testing.assert_close(fused, load_file(tmp_path / "separate/model.safetensors"), rtol=0, atol=0)
-    with pytest.raises(InputError, match="config.json makes it"):
+    with pytest.raises(InputError, match=r"config\.json makes it"):
         hf_files.HfWeights(tmp_path / "fused", tiny_model("qwen3_moe").config)
 
 

@@ -31,8 +31,10 @@ def tiny_model(kind="qwen3", tied=True, seed=0, **changes):
         shape |= {"norm_topk_prob": True, "experts_implementation": "eager"}
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape | changes))
-    for parameter in model.parameters():
-        if parameter.ndim == 1:  # norms of all ones would hide a mix-up between them
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_(0, 0.3)
+        elif parameter.ndim == 1:  # norms of all ones would hide a mix-up between them
             parameter.data.uniform_(0.5, 1.5)
     return model.eval()
 
