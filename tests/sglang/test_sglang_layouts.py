@@ -67,7 +67,8 @@ class TestTensorParallelExperts:
 def test_qwen2_with_yarn_and_a_head_of_its_own(tmp_path):
     """All at once, as a server is slow to start. SGLang would misread both the flag and the attention factor."""
     rope = YARN | {"attention_factor": 1.3}
-    model = tiny_model("qwen2", tied=False, hidden_size=64, rope_parameters=rope, max_position_embeddings=16)
+    widths = {"hidden_size": 64, "intermediate_size": 128}  # which a tensor-parallel CPU server does not pad
+    model = tiny_model("qwen2", tied=False, rope_parameters=rope, max_position_embeddings=16, **widths)
     tensors = saved(model, tmp_path / "model")
     model.config.tie_word_embeddings = True
     with started(model, tmp_path, tensor_parallel=2) as engine:
