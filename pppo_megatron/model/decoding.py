@@ -8,11 +8,16 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 
 def decoder(tokenizer: Tokenizer, vocab_size: int) -> Callable[[list[int]], str]:
-    """An id with no text, of which Qwen3 has 267, is left out."""
+    """A function from ids to text. It leaves out ids beyond the tokenizer's last, of which Qwen3 has 267."""
     if not isinstance(tokenizer.decoder, decoders.ByteLevel):
         return partial(tokenizer.decode, skip_special_tokens=False)
     # A byte-level token always stands for the same bytes, so a table does the work many times faster.
     byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
-    tokens = (tokenizer.id_to_token(i) or "" for i in range(vocab_size))
-    table = [bytes(map(byte_of.__getitem__, t)) if set(t) <= byte_of.keys() else t.encode() for t in tokens]
+    table = []
+    for token_id in range(vocab_size):
+        token = tokenizer.id_to_token(token_id) or ""
+        if set(token) <= byte_of.keys():
+            table.append(bytes(map(byte_of.__getitem__, token)))
+        else:  # an added token, which is plain text
+            table.append(token.encode())
     return lambda ids: b"".join([table[i] for i in ids]).decode(errors="replace")

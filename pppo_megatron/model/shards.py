@@ -17,19 +17,23 @@ def local_parameters(gpt: Any) -> dict[str, Tensor]:
     """This rank's parameters under their names in the weight map. Megatron numbers them within the rank."""
     experts = (gpt.config.num_moe_experts or 0) // gpt.config.expert_model_parallel_size
     first_expert = experts * parallel_state.get_expert_model_parallel_rank()
+    first_layer = gpt.decoder.layers[0].layer_number - 1
     parameters = {}
     for name, parameter in gpt.named_parameters():
         for plain, fused in fused_norms(moe=experts > 0).items():
             name = name.replace(fused, plain)
         name = re.sub(r"(linear_fc[12]\.weight)(\d+)$", r"local_experts.\2.\1", name)  # grouped experts
-        name = re.sub(
-            r"(?<=layers\.)\d+", lambda n: str(gpt.decoder.layers[int(n[0])].layer_number - 1), name
-        )
-        name = re.sub(r"(?<=local_experts\.)\d+", lambda n: str(first_expert + int(n[0])), name)
+        name = _renumbered(name, "layers", first_layer)
+        name = _renumbered(name, "local_experts", first_expert)
         if name == OUTPUT and gpt.share_embeddings_and_output_weights:  # the last stage's own copy
             name = EMBEDDING
         parameters[name] = parameter
     return parameters
+
+
+def _renumbered(name: str, modules: str, first: int) -> str:
+    """The name with `first` added to its index into the list called `modules`."""
+    return re.sub(rf"(?<={modules}\.)\d+", lambda index: str(first + int(index[0])), name)
 
 
 @torch.no_grad()
@@ -44,7 +48,8 @@ def import_weights(gpt: Any, hf: Any, tensors: Any) -> None:
 
 def export_weights(gpt: Any, hf: Any, world: World) -> Iterator[tuple[str, Tensor]]:
     """Whole Hugging Face tensors on every rank, one parameter at a time. All ranks must read to the end."""
-    mine, group = local_parameters(gpt), parallel_state.get_tensor_model_parallel_group()
+    mine = local_parameters(gpt)
+    group = parallel_state.get_tensor_model_parallel_group()
     holdings = world.gather((group.rank(), set(mine)))
     example = next(iter(mine.values()))
     for weight in weight_map(hf):

@@ -24,12 +24,14 @@ from pppo_megatron.cluster.plan.shapes import QWEN3, Shape, model_config
 from pppo_megatron.config import load_config
 from pppo_megatron.model.hf_files import write_weights
 from pppo_megatron.model.stored import read_weights
-from pppo_megatron.model.weight_map import weight_map
+from pppo_megatron.model.weight_map import tensor_shapes
+
+CONVERT = "import sys; from pppo_megatron.training.convert import convert; convert(*sys.argv[1:])"
 
 
 def random_weights(config: Any) -> Iterator[tuple[str, torch.Tensor]]:
     """A random column times a random row: drawing every number would take minutes."""
-    for name, shape in (part for weight in weight_map(config) for part in weight.parts.items()):
+    for name, shape in tensor_shapes(config).items():
         row = torch.randn(shape[-1]).bfloat16()
         yield name, row if len(shape) == 1 else torch.randn(shape[0], 1).bfloat16() * row
 
@@ -37,7 +39,7 @@ def random_weights(config: Any) -> Iterator[tuple[str, torch.Tensor]]:
 def convert(source: Path, target: Path) -> tuple[int, float]:
     """Peak bytes, sampled every 10 ms, and seconds. Files mapped from disk do not count."""
     started = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "pppo_megatron", "convert", source, target])
+    process = subprocess.Popen([sys.executable, "-c", CONVERT, source, target])
     peak = measure.peak_bytes(process, "RssAnon", "RssShmem")
     if process.returncode:
         sys.exit("the conversion failed")
@@ -48,7 +50,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=QWEN3, default="Qwen/Qwen3-4B")
     shape = model_config(load_config("qwen3-4b", [f"model.path={parser.parse_args().model}"]))
-    config, size = AutoConfig.for_model(**vars(shape)), 2 * Shape.of(shape).total
+    config = AutoConfig.for_model(**vars(shape))
+    size = 2 * Shape.of(shape).total
     with tempfile.TemporaryDirectory() as scratch:
         hf, mcore, back = (Path(scratch, name) for name in ("hf", "mcore", "back"))
         config.save_pretrained(hf)
