@@ -18,7 +18,7 @@ from pppo_megatron.model.source import open_model, read_config
 from pppo_megatron.model.stored import read_weights
 from pppo_megatron.training.convert import convert
 
-TEXT = "So the sum is 7, and θ = π"
+TEXT = "So the sum is odd, and θ = π"
 
 
 def published(folder, model, tokenizer_class="Qwen2Tokenizer"):
