@@ -1,135 +1,139 @@
-"""The settings of each command, and recipes."""
+"""From a recipe and its overrides to a run's settings."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, ValidationError
 
-from pppo_megatron.data.settings import DataSettings, FormatSettings
 from pppo_megatron.errors import InputError
-from pppo_megatron.evaluation.benchmarks import OPEN_BENCHMARKS
-from pppo_megatron.evaluation.settings import EvaluationSettings, ProbeSettings
-from pppo_megatron.methods.settings import AlgorithmSettings
-from pppo_megatron.model.settings import ModelSettings, ParallelSettings
-from pppo_megatron.parsing import flatten, load_settings, read_yaml
-from pppo_megatron.rewards.settings import GradingSettings
-from pppo_megatron.rollout.settings import RolloutSettings, ValidationSettings
-from pppo_megatron.section import Section
-from pppo_megatron.training.settings import CheckpointSettings, LoggingSettings, OptimizerSettings
+from pppo_megatron.methods import AlgorithmSettings
+from pppo_megatron.methods.loading import BUILT_IN, method_class
+from pppo_megatron.parsing import fields, flatten, load_settings, read_yaml
+from pppo_megatron.settings import Config, EvalConfig, ProbeConfig
+
+__all__ = [
+    "Config",
+    "EvalConfig",
+    "ProbeConfig",
+    "load_config",
+    "make_config",
+    "read_recipe",
+    "stored_config",
+]
+
+log = logging.getLogger(__name__)
 
 RECIPES = Path(__file__).parent / "recipes"
-DAPO = "bytedtsinghua-sia/dapo-math-17k"
-
-MAY_CHANGE_ON_RESUME = (
-    *("steps", "output_dir", "deadline", "toy_task", "checkpoint.", "logging.", "parallel."),
-    *(
-        "model.recompute",
-        "model.micro_batch_tokens",
-        "model.head_chunk_tokens",
-        "model.transformer_engine",
-        "grading.workers",
-    ),
-    *("rollout.engine", "rollout.embedded.", "rollout.sglang.", "rollout.max_log_prob_gap"),
-    *("evaluation.every", "evaluation.batch_samples"),
+METHOD = "algorithm.name"
+TUNED_TO_A_METHOD = (
+    "algorithm.outputs",
+    "algorithm.continuations",
+    "algorithm.budget",
+    "algorithm.prefix",
+    "algorithm.clip_high",
+    "algorithm.kl",
+    "algorithm.suffix_weight",
 )
-OF_THE_METHOD = tuple(
-    f"algorithm.{key}"
-    for key in ("outputs", "continuations", "budget", "prefix", "clip_high", "kl", "suffix_weight")
-)
+"""A recipe's values for these are left behind when an override names another method."""
 
 
-class Config(Section):
-    model: ModelSettings
-    data: DataSettings
-    output_dir: str = Field(min_length=1)
-    """Where the run is written. A run that is already there is resumed."""
-    steps: int = Field(default=500, ge=1)
-    """Steps in all, those before a resume included."""
-    seed: int = Field(default=0, ge=0)
-    """Decides the validation split, the order of questions and every sample."""
-    deadline: float | None = None
-    """A Unix time. The run saves a checkpoint and stops when another step might not end before it."""
-    toy_task: str | None = None
-    """A folder in which to generate the toy task's `model` and `problems.jsonl`, unless they are there."""
-    algorithm: AlgorithmSettings = AlgorithmSettings()
-    rollout: RolloutSettings = RolloutSettings()
-    grading: GradingSettings = GradingSettings()
-    optimizer: OptimizerSettings = OptimizerSettings()
-    validation: ValidationSettings = ValidationSettings()
-    evaluation: EvaluationSettings = EvaluationSettings()
-    parallel: ParallelSettings = ParallelSettings()
-    checkpoint: CheckpointSettings = CheckpointSettings()
-    logging: LoggingSettings = LoggingSettings()
+def load_config(recipe: str | Path, overrides: Sequence[str] | Mapping[str, Any] = ()) -> Config:
+    """The settings of a training run.
 
-    @model_validator(mode="after")
-    def _updates_divide_the_step(self) -> Self:
-        updates, questions = self.algorithm.updates, self.rollout.questions_per_step
-        if questions % updates:
-            raise ValueError(
-                f"algorithm.updates={updates} does not divide rollout.questions_per_step={questions}"
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _knows_its_benchmarks(self) -> Self:
-        """The paper's training set holds some of its benchmarks' questions."""
-        evaluation = self.evaluation
-        if "benchmarks" not in evaluation.model_fields_set and self.data.train.lower() == DAPO:
-            object.__setattr__(
-                self, "evaluation", evaluation.model_copy(update={"benchmarks": OPEN_BENCHMARKS})
-            )
-        if evaluation.every and not self.evaluation.benchmarks:
-            raise ValueError(
-                "evaluation.every is set, but evaluation.benchmarks names nothing to evaluate on"
-            )
-        return self
+    Args:
+        recipe: A YAML file, or the name of a shipped recipe.
+        overrides: `key=value` words from the command line, or a mapping from dotted keys to values.
+    """
+    words: Sequence[str] = ()
+    if isinstance(overrides, Mapping):
+        given = dict(flatten(dict(overrides)))
+        values = _merged(read_recipe(recipe), given)
+    else:
+        words = overrides
+        given = dict(word.partition("=")[::2] for word in words)
+        values = _merged(read_recipe(recipe), {METHOD: given[METHOD]} if METHOD in given else {})
+    values["overridden"] = sorted({*(values.get("overridden") or ()), *given})
+    return make_config(values, words)
 
 
-class EvalConfig(Section):
-    """The settings of `pppo eval`."""
-
-    model: ModelSettings
-    output_dir: str = Field(min_length=1)
-    """Where samples and results are written. Samples that are already there are not drawn again."""
-    seed: int = Field(default=0, ge=0)
-    """Decides every sample, and the order of multiple choices."""
-    data: FormatSettings = FormatSettings()
-    evaluation: EvaluationSettings = EvaluationSettings()
-    rollout: RolloutSettings = RolloutSettings()
-    grading: GradingSettings = GradingSettings()
-
-    @model_validator(mode="after")
-    def _is_about_evaluation(self) -> Self:
-        for key in sorted(self.rollout.model_fields_set - {"engine", "embedded", "sglang"}):
-            hint = f"; set evaluation.{key}" if key in EvaluationSettings.model_fields else ""
-            raise ValueError(f"rollout.{key} applies only to training{hint}")
-        if not self.evaluation.benchmarks:
-            raise ValueError("evaluation.benchmarks names nothing to evaluate on")
-        return self
-
-
-class ProbeConfig(EvalConfig):
-    """The settings of `pppo probe`."""
-
-    probe: ProbeSettings = ProbeSettings()
-
-
-def load_config(recipe: str, overrides: Sequence[str] = ()) -> Config:
-    """`recipe` is a YAML file or a shipped recipe's name."""
-    path = Path(recipe) if Path(recipe).is_file() else RECIPES / f"{recipe}.yaml"
+def read_recipe(recipe: str | Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """A recipe's values by dotted key, on top of those of the recipe that it `extends`. Nothing is checked yet."""
+    folder = extended_by[-1].parent if extended_by else Path()
+    path = folder / Path(recipe).expanduser()
+    if not path.is_file():
+        path = RECIPES / f"{recipe}.yaml"
     if not path.is_file():
         shipped = ", ".join(sorted(path.stem for path in RECIPES.glob("*.yaml")))
-        raise InputError(f"{recipe!r} is neither a file nor a shipped recipe ({shipped})")
+        raise InputError(f"{str(recipe)!r} is neither a file nor a shipped recipe ({shipped})")
+    if path.resolve() in extended_by:
+        raise InputError(f"the recipe {path} extends itself")
     values = dict(flatten(read_yaml(path)))
-    chosen = dict(override.partition("=")[::2] for override in overrides).get("algorithm.name")
-    if chosen and values.get("algorithm.name", chosen) != chosen:  # the recipe's values suit another method
-        values = {key: value for key, value in values.items() if not key.startswith(OF_THE_METHOD)}
-    return load_settings(Config, overrides, values)
+    parent = values.pop("extends", None)
+    if parent is None:
+        return values
+    if not isinstance(parent, str):
+        raise InputError(f"{path}: `extends` takes one recipe: a shipped one's name, or a file's path")
+    return _merged(read_recipe(parent, (*extended_by, path.resolve())), values)
 
 
-def changed_meaning(before: Config, now: Config) -> list[str]:
-    """The differences that would make a resumed run another run."""
-    old, new = (dict(flatten(config.model_dump(mode="json"))) for config in (before, now))
-    changed = (key for key in new if old[key] != new[key] and not key.startswith(MAY_CHANGE_ON_RESUME))
-    return [f"{key} was {old[key]!r} and is now {new[key]!r}" for key in changed]
+def make_config(values: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """From nested or dotted `values`, and `key=value` words that do not name the method anew."""
+    flat = dict(flatten(dict(values)))
+    name = flat.get(METHOD) or "pppo"
+    if not isinstance(name, str):
+        raise InputError(f"{METHOD} takes text: a method's name, FILE.py:Class or module:Class")
+    method = method_class(name)
+    unused = _keys_of_other_methods(method.Settings)
+    for key in sorted(unused & {*flat, *(word.partition("=")[0] for word in overrides)}):
+        log.warning("%s is not used: %s has no such setting", key, method.title)
+    return load_settings(
+        Config,
+        [word for word in overrides if word.partition("=")[0] not in unused],
+        {key: value for key, value in flat.items() if key not in unused},
+        sections={"algorithm": method.Settings},
+    )
+
+
+class UnloadedSettings(AlgorithmSettings):
+    """The stored settings of a user's method, whose code has not been imported."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+def stored_config(values: Mapping[str, Any], source: Path) -> Config:
+    """The settings that a run stored in the file `source`, for reading. No code that they name is run."""
+    try:
+        algorithm = dict(values["algorithm"])
+        kind: type[AlgorithmSettings] = UnloadedSettings
+        if algorithm["name"] in BUILT_IN:
+            kind = BUILT_IN[algorithm["name"]].Settings
+            # Format 1 stored the keys of every method.
+            algorithm = {key: value for key, value in algorithm.items() if key in kind.model_fields}
+        return Config.model_validate({**values, "algorithm": kind(**algorithm)})
+    except (ValidationError, LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{source} does not hold a run's settings: {error}") from None
+
+
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    if _is_another_method(base.get(METHOD), changes.get(METHOD)):
+        base = {key: value for key, value in base.items() if not key.startswith(TUNED_TO_A_METHOD)}
+    return base | changes
+
+
+def _is_another_method(before: Any, now: Any) -> bool:
+    """A user's subclass of the recipe's method takes the recipe's values as they are."""
+    if not (isinstance(before, str) and isinstance(now, str)) or before == now:
+        return False
+    if now in BUILT_IN or before not in BUILT_IN:
+        return now in BUILT_IN
+    return not issubclass(method_class(now), BUILT_IN[before])
+
+
+def _keys_of_other_methods(settings: type[AlgorithmSettings]) -> set[str]:
+    """These are passed over, not refused, so that one command line can serve a sweep over methods."""
+    keys: set[str] = set()
+    for method in BUILT_IN.values():
+        keys.update(dict(fields(method.Settings, "algorithm.")))
+    return keys - set(dict(fields(settings, "algorithm.")))

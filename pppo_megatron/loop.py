@@ -1,15 +1,20 @@
-"""Algorithm 1."""
+"""Algorithm 1, for PPPO and for any other method."""
 
 import logging
+import math
 import time
 from contextlib import ExitStack
-from statistics import fmean
+from itertools import count
 from typing import Any
+
+import torch
 
 from pppo_megatron.config import Config
 from pppo_megatron.data.splits import draw
-from pppo_megatron.errors import RunError
-from pppo_megatron.methods.dynamic_sampling import dynamic_sampling
+from pppo_megatron.errors import Interrupted, NoProgress, RunError
+from pppo_megatron.interrupts import deferred_signals
+from pppo_megatron.measuring import measure
+from pppo_megatron.ranks import local_ranks, run_ranks
 from pppo_megatron.rollout.engine import Sampling
 from pppo_megatron.rollout.sampler import Plan, stream_seed
 from pppo_megatron.run import Run
@@ -21,93 +26,159 @@ from pppo_megatron.world import World
 log = logging.getLogger(__name__)
 
 
+def train_on_this_machine(config: Config) -> None:
+    """Start the ranks that the layout needs, or join those of torchrun, and train on them."""
+    run_ranks(lambda: local_ranks(config.parallel, torch.cuda.device_count()), train, config)
+
+
 def train(world: World, config: Config) -> None:
+    """One rank's part of a run."""
     with ExitStack() as stack:
         run = Run(config, world, stack)
-        if run.progress.step == 0 and (measured := measure(run)):
-            run.record({"eta": run.progress.schedule.eta} | measured, [])
+        stack.enter_context(deferred_signals())
+        try:
+            loop(run)
+        except Interrupted:
+            stop_early(run, "as it was interrupted")
+            raise
+
+
+def loop(run: Run) -> None:
+    evaluate(run)  # the untrained model, or a step whose validation was interrupted
+    run.save()
+    longest_step = 0.0
+    while run.progress.step < run.config.steps:
+        started = time.time()
+        with run.clock("step"):
+            groups, figures = sample(run)
+            groups = score(run, groups)
+            figures |= update(run, groups)
+            sync(run)
+        advance(run, groups, figures)
+        evaluate(run)
+        stop_if_stalled(run)
         run.save()
-        longest = 0.0
-        while run.progress.step < config.steps:
-            started = time.time()
-            with run.clock("step"):
-                groups, metrics = step(run)
-            run.record(metrics | measure(run), groups)
-            run.save()
-            longest = max(longest, time.time() - started)
-            if run.progress.step < config.steps and out_of_time(run, longest):
-                run.save(stopping=True)
-                log.info(
-                    "stopping after step %d, as the deadline is near; run again to go on", run.progress.step
-                )
-                return
+        longest_step = max(longest_step, time.time() - started)
+        if out_of_time(run, longest_step):
+            return stop_early(run, "as the deadline is near")
 
 
-def step(run: Run) -> tuple[list[Group], dict[str, Any]]:
-    """Lines 2 to 15."""
-    config, progress = run.config, run.progress
-    algorithm, rollout, eta = config.algorithm, config.rollout, progress.schedule.eta
-    progress.step += 1
-    sampling = Sampling(rollout.temperature)
-    sizes = algorithm.outputs, rollout.max_response_tokens
-    plan = Plan(*sizes, sampling, algorithm.continuations, eta, log_probs=True, budget=algorithm.budget)
+def sample(run: Run) -> tuple[list[Group], dict[str, Any]]:
+    """Draw questions, and sample and grade their outputs and continuations. Also returns the engine's figures."""
+    config, method, progress = run.config, run.method, run.progress
+    plan = Plan(
+        outputs=config.algorithm.outputs,
+        max_tokens=config.rollout.max_response_tokens,
+        sampling=Sampling(config.rollout.temperature),
+        continuations=method.continuations,
+        cut=lambda ids, log_probs: method.cut(ids, log_probs, progress.schedule.eta),
+        log_probs=True,
+        allot=method.continuation_counts if method.allots_continuations else None,
+        keep_continuations=method.trains_continuations,
+    )
+    position, calls = progress.position, count()
 
-    def sample(questions: int, retry: int = 0) -> list[Group]:
-        prompts = draw(run.inputs.train, progress.position, questions, config.seed)
-        progress.position += questions
-        seed = stream_seed(config.seed, f"retry {retry}" if retry else "train", progress.step)
-        return run.sampler.sample(prompts, plan, seed)
+    def sample_questions(questions: int) -> list[Group]:
+        nonlocal position
+        prompts = draw(run.inputs.train, position, questions, config.seed)
+        position += questions
+        stream = f"retry {call}" if (call := next(calls)) else "train"
+        return run.sampler.sample(prompts, plan, stream_seed(config.seed, stream, progress.step + 1))
 
-    run.engine.take_metrics()  # those of a validation
+    run.policy.engine.take_metrics()  # those of a validation
     with run.clock("sample"):
-        if algorithm.method.dynamic_sampling:
-            groups = dynamic_sampling(sample, rollout.questions_per_step, algorithm.sampling_rounds)
-        else:
-            groups = sample(rollout.questions_per_step)
-    metrics = {"eta": eta} | run.engine.take_metrics()
+        groups = method.collect(sample_questions, config.rollout.questions_per_step)
+    progress.position = position  # only now, so that an interrupted step draws the same questions again
+    return groups, {"eta": progress.schedule.eta} | run.policy.engine.take_metrics()
 
-    with run.trainer_turn() as trainer, run.clock("train"):
-        groups = assess(trainer.passes, groups, algorithm, rollout.max_response_tokens)
-        metrics |= learn(trainer, groups, algorithm, run.reference)
-    if (gap := metrics.get("log_prob_gap", 0)) > rollout.max_log_prob_gap:
+
+def score(run: Run, groups: list[Group]) -> list[Group]:
+    """Give the devices to the trainer, and each output its reward and advantage (Eq. 10 and 4)."""
+    with run.clock("sync"):
+        run.policy.to_trainer()
+    with run.clock("train"):
+        return assess(run.policy.trainer.passes, groups, run.method)
+
+
+def update(run: Run, groups: list[Group]) -> dict[str, Any]:
+    """Maximise the method's objective (Eq. 2), and check that the trainer and the engine ran the same model."""
+    config, step = run.config, run.progress.step + 1
+    rate = config.optimizer.rate(step, config.steps)
+    run.policy.trainer.set_learning_rate(rate)
+    with run.clock("train"):
+        figures = learn(run.policy.trainer, groups, run.method, run.policy.reference)
+    if (gap := figures.get("log_prob_gap", 0)) > config.rollout.max_log_prob_gap:
         raise RunError(
-            f"at step {progress.step} the trainer's and the engine's log-probs differ by {gap:.3g} nats a token, "
-            f"above rollout.max_log_prob_gap={rollout.max_log_prob_gap}: they are not running the same model"
+            f"at step {step} the trainer's and the engine's log-probs differ by {gap:.3g} nats a token, above "
+            f"rollout.max_log_prob_gap={config.rollout.max_log_prob_gap}: they are not running the same model"
         )
-    return groups, metrics | rollout_metrics(groups, plan)
+    return figures | {"lr": rate}
 
 
-def measure(run: Run) -> dict[str, float]:
-    """Validation and benchmarks, each on its own schedule and after the last step."""
-    config, step = run.config, run.progress.step
-    metrics: dict[str, float] = {}
-    if run.inputs.validation and (on_schedule(run) or step == config.steps):
-        metrics |= validate(run)
-    if config.evaluation.every and (step % config.evaluation.every == 0 or step == config.steps):
-        metrics |= run.evaluate()
-    return metrics
+def sync(run: Run) -> None:
+    """Give the devices back to the engine, with the new weights."""
+    with run.clock("sync"):
+        run.policy.sync(run.progress.step + 1)
 
 
-def validate(run: Run) -> dict[str, float]:
-    """Lines 16 to 18."""
-    config, progress, settings = run.config, run.progress, run.config.validation
-    sampling = Sampling(settings.temperature, settings.top_p, settings.top_k)
-    plan = Plan(settings.samples, config.rollout.max_response_tokens, sampling)
-    seed = stream_seed(config.seed, "validation", progress.step)
-    with run.clock("validation"):
-        groups = run.sampler.sample(run.inputs.validation, plan, seed, "validating")
-    accuracy = fmean(output.correct for group in groups for output in group.outputs)
-    progress.validations.append((progress.step, progress.schedule.eta, accuracy))
-    if on_schedule(run):  # the extra one at the last step must not move η, as the run may be extended
-        progress.schedule = progress.schedule.after(accuracy, config.algorithm.prefix)
-    return {"validation_accuracy": accuracy}
+def advance(run: Run, groups: list[Group], figures: dict[str, Any]) -> None:
+    """Count the step as done. Its line is logged once it has been evaluated."""
+    progress = run.progress
+    progress.step += 1
+    if figures["updates"]:
+        progress.idle_steps = progress.nonfinite_steps = 0
+    else:
+        progress.idle_steps += 1
+        if not math.isfinite(figures["grad_norm"]):
+            progress.nonfinite_steps += 1
+    line = figures | rollout_metrics(groups, run.inputs.graded) | run.method.metrics(groups)
+    if changed := {c.key: c.after for c in progress.changes if c.step == progress.step}:
+        line["changed_settings"] = changed
+    progress.unfinished_line = line
+    run.record_samples(groups)
+
+
+def evaluate(run: Run) -> None:
+    """Validate and run benchmarks where they are due, which may raise η (Eq. 6). Then log the step's line."""
+    progress = run.progress
+    if progress.unfinished_line is None:
+        return
+    eta = progress.schedule.eta
+    if line := progress.unfinished_line | measure(run):
+        run.record({"eta": eta} | line)
+    progress.unfinished_line = None
+
+
+def stop_if_stalled(run: Run) -> None:
+    progress, settings = run.progress, run.config.optimizer
+    if progress.nonfinite_steps >= settings.max_nonfinite_steps:
+        cause = (
+            f"the gradient was not finite in {progress.nonfinite_steps} steps (optimizer.max_nonfinite_steps)"
+        )
+        remedy = "lower optimizer.lr, or turn model.fp8 off"
+    elif progress.idle_steps >= settings.max_idle_steps:
+        cause = f"{progress.idle_steps} steps in a row had no signal (optimizer.max_idle_steps)"
+        remedy = "all samples of a question got the same reward, so look at them with `pppo show`"
+    else:
+        return
+    raise NoProgress(
+        f"stopping at step {progress.step}, as {cause}: {remedy}. No checkpoint has been pruned since "
+        f"step {progress.step - progress.idle_steps}, the last that changed the model"
+    )
 
 
 def out_of_time(run: Run, longest_step: float) -> bool:
     """The next step may bring a validation and a save, and a validation takes about as long as a step."""
     deadline = run.config.deadline
-    return deadline is not None and run.world.broadcast(time.time() + 3 * longest_step > deadline)
+    if deadline is None or run.progress.step == run.config.steps:
+        return False
+    return run.world.broadcast(time.time() + 3 * longest_step > deadline)
 
 
-def on_schedule(run: Run) -> bool:
-    return run.progress.step % run.config.validation.every == 0
+def stop_early(run: Run, reason: str) -> None:
+    """Save the last finished step. This needs neither the engine nor the grader, which may be gone."""
+    run.policy.stop_sampling()
+    if run.progress.unfinished_line:  # a resume replaces it with the whole line
+        run.record(run.progress.unfinished_line)
+    run.save(stopping=True)
+    log.info("stopping after step %d, %s; run again to go on", run.progress.step, reason)

@@ -17,51 +17,57 @@ from typing import Any
 import torch
 
 from pppo_megatron.console import start_logging
-from pppo_megatron.errors import InputError, RunError
+from pppo_megatron.errors import InputError, Interrupted, RunError
 from pppo_megatron.model.settings import ParallelSettings
-from pppo_megatron.world import joined_world
+from pppo_megatron.world import joined_world, started_as_rank
 
 GRACE_SECONDS = 10
 
 
 def local_ranks(parallel: ParallelSettings, gpus: int) -> int:
+    """How many ranks a layout needs on a machine with `gpus` GPUs."""
     ranks = parallel.ranks(gpus)
     if torch.cuda.is_available() and ranks > gpus:
         raise InputError(f"the parallel settings need {ranks} GPUs, and this machine has {gpus} for training")
     return ranks
 
 
-def run_ranks(count: Callable[[], int], work: Callable[..., None], *arguments: Any) -> None:
-    """Call `work(world, *arguments)` on every rank: those that torchrun started, or `count()` new ones."""
-    if "RANK" in os.environ or (size := count()) == 1:
+def run_ranks[T](count: Callable[[], int], work: Callable[..., T], *arguments: Any) -> T:
+    """Call `work(world, *arguments)` on every rank: those that torchrun started, or `count()` new ones.
+
+    Returns what `work` returned in this process or, if new ranks were started, in the first of them.
+    """
+    if started_as_rank() or (size := count()) == 1:
         with joined_world() as world:
-            work(world, *arguments)
-        return
+            return work(world, *arguments)
     context = multiprocessing.get_context("forkserver")
-    # Import once for all ranks, except on a GPU, where that could start CUDA before the fork.
-    context.set_forkserver_preload(
-        ["pppo_megatron.quiet"] + ["pppo_megatron.loop"] * (not torch.cuda.is_available())
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        ranks = [
-            context.Process(target=_rank, args=(r, size, Path(folder), work, arguments)) for r in range(size)
-        ]
+    preloaded = ["pppo_megatron.forkserver"]
+    if not torch.cuda.is_available():  # with a GPU, importing could start CUDA before the fork
+        preloaded.append("pppo_megatron.loop")
+    context.set_forkserver_preload(preloaded)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        ranks = [context.Process(target=_rank, args=(r, size, folder, work, arguments)) for r in range(size)]
         try:
             for rank in ranks:
                 rank.start()
-            while not any(r.exitcode for r in ranks) and (
-                alive := [r.sentinel for r in ranks if r.is_alive()]
-            ):
-                wait(alive)
+            _wait_for_all_or_a_failure(ranks)
             statuses = [rank.exitcode or 0 for rank in ranks]
+        except (KeyboardInterrupt, SystemExit):  # Ctrl-C or SIGTERM: the ranks may take their time to save
+            for rank in _alive(ranks):
+                rank.terminate()
+            _wait_for_all_or_a_failure(ranks)
+            raise
         finally:
-            _stop([rank for rank in ranks if rank.is_alive()])
-        _raise_first_failure(statuses, Path(folder))
+            _stop(_alive(ranks))
+        _raise_first_failure(statuses, folder)
+        return pickle.loads((folder / "result").read_bytes())
 
 
-def _rank(rank: int, size: int, folder: Path, work: Callable[..., None], arguments: tuple) -> None:
+def _rank(rank: int, size: int, folder: Path, work: Callable[..., Any], arguments: tuple) -> None:
+    """A rank's process. Its result or its exception reaches the parent as a file in `folder`."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    signal.signal(signal.SIGINT, lambda *_: None)  # the parent hears Ctrl-C too, and stops every rank
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and tells every rank
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ["PPPO_RENDEZVOUS"] = f"file://{folder}/store"  # a TCP store would listen on every interface
@@ -69,9 +75,11 @@ def _rank(rank: int, size: int, folder: Path, work: Callable[..., None], argumen
     start_logging()
     try:
         with joined_world() as world:
-            work(world, *arguments)
-    except Exception as error:
-        if not isinstance(error, InputError | RunError | OSError):
+            result = work(world, *arguments)
+        if rank == 0:
+            (folder / "result").write_bytes(pickle.dumps(result))
+    except (Exception, Interrupted) as error:
+        if not isinstance(error, InputError | RunError | OSError | Interrupted):
             error = RuntimeError(f"rank {rank} failed:\n{traceback.format_exc()}")
         (folder / str(rank)).write_bytes(pickle.dumps(error))
         (folder / str(rank)).rename(folder / f"failure-{time.time_ns()}")
@@ -82,6 +90,15 @@ def _exit_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)
+
+
+def _alive(ranks: list[Any]) -> list[Any]:
+    return [rank for rank in ranks if rank.is_alive()]
+
+
+def _wait_for_all_or_a_failure(ranks: list[Any]) -> None:
+    while (alive := _alive(ranks)) and not any(rank.exitcode for rank in ranks):
+        wait([rank.sentinel for rank in alive])
 
 
 def _stop(ranks: list[Any]) -> None:

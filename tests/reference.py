@@ -9,7 +9,20 @@ import torch
 from tiny import VOCAB, log_probs
 
 from pppo_megatron.data.problem import Problem, Prompt
+from pppo_megatron.methods import PPPO
+from pppo_megatron.rewards.verdict import Verdict
 from pppo_megatron.types import Continuation, Group, Output
+
+CAP = 30
+
+
+def method(kind=PPPO, **settings):
+    return kind(kind.Settings(**settings))
+
+
+def graded(score):
+    """The verdict of a reward function that returned `score`."""
+    return Verdict(float(score), score >= 1)
 
 
 def paper_loss(policy, old_policy, groups, eta, temperature, low=0.2, high=0.28):
@@ -35,7 +48,7 @@ def paper_loss(policy, old_policy, groups, eta, temperature, low=0.2, high=0.28)
 
 @torch.no_grad()
 def random_groups(model, questions, eta, temperature, seed=0):
-    """Ragged rollouts. Each question has an empty prefix, and the second question has equal rewards."""
+    """Ragged rollouts, assessed. Each question has an empty prefix, and the second has equal rewards."""
     rng, groups = random.Random(seed), []
     for question in range(questions):
         prompt, outputs = rng.choices(range(VOCAB), k=rng.randint(1, 9)), []
@@ -45,13 +58,13 @@ def random_groups(model, questions, eta, temperature, seed=0):
                 Output(
                     ids,
                     math.floor(Fraction(str(eta)) * length),
-                    correct=rng.random() < chance,
+                    verdict=graded(rng.random() < chance),
                     log_probs=log_probs(model, prompt, ids, temperature).tolist(),
-                    continuations=[Continuation(5, rng.random() < chance) for _ in range(4)],
+                    continuations=[Continuation(5, verdict=graded(rng.random() < chance)) for _ in range(4)],
                 )
             )
-        groups.append(Group(Prompt(Problem(str(question), "?", "1"), prompt), outputs))
-    return groups
+        groups.append(Group(Prompt(Problem(str(question), "?", "1"), prompt), outputs, CAP))
+    return [method().assess(group) for group in groups]
 
 
 def saved_names(tensors):

@@ -9,17 +9,18 @@ from dataclasses import replace
 
 import pytest
 import torch
-from reference import assert_close, random_groups, saved_names
+from reference import CAP, assert_close, method, random_groups, saved_names
 from test_train import lines, results
 from test_trainer import REVEALING, TEMPERATURE, on_ranks, weights
 from tiny import VOCAB, log_probs, tiny_model
 
 from pppo_megatron.cli import main
 from pppo_megatron.config import load_config
-from pppo_megatron.methods.settings import AlgorithmSettings
+from pppo_megatron.methods.loading import method_class
 from pppo_megatron.model.build import build_model, start_parallel
 from pppo_megatron.model.settings import ModelSettings, ParallelSettings
 from pppo_megatron.model.shards import import_weights
+from pppo_megatron.policy import Policy
 from pppo_megatron.run import Run
 from pppo_megatron.training.passes import Passes
 from pppo_megatron.training.step import assess, learn
@@ -28,7 +29,6 @@ from pppo_megatron.world import joined_world
 
 pytestmark = pytest.mark.megatron
 
-CAP = 30
 MODEL = ModelSettings(path="-", dtype="float32", micro_batch_tokens=200, head_chunk_tokens=70)
 BASELINES = ["grpo", "dapo", "dapo_ft", "intuitor"]
 
@@ -115,6 +115,25 @@ def pppo_with_remedies(models, groups):
     return total / len(groups)
 
 
+def pppo_with_an_entropy_bonus(models, groups):
+    total = 0
+    for group in groups:
+        tokens = sum(len(output.ids) for output in group.outputs)
+        of_prefix = standardised([o.correct + sum(c.correct for c in o.continuations) for o in group.outputs])
+        for output, advantage in zip(group.outputs, of_prefix, strict=True):
+            entropy = torch.special.entr(distributions(models[0], group, output)).sum(1)
+            gain = surrogate(models, group, output, advantage, 0.2, 0.28) + 0.2 * entropy
+            total += gain[: len(output.ids) * 35 // 100].sum() / tokens
+    return total / len(groups)
+
+
+def as_in_a_later_update(rows, old):
+    """So that the clip acts."""
+    for row in rows:
+        row.terms["old"] = log_probs(old, row.prompt, row.tokens, TEMPERATURE).numpy()
+    return rows
+
+
 def nudged(model, size):
     other = copy.deepcopy(model).requires_grad_(False)
     for parameter in other.parameters():
@@ -126,12 +145,16 @@ def check_methods(world, layout):
     start_parallel(ParallelSettings(**layout))
     hf = tiny_model()
     old, start = nudged(hf, 0.01).double(), nudged(hf, 0.02)
-    for name, objective in zip(
-        [*BASELINES, "pppo"], [grpo, dapo, dapo_ft, intuitor, pppo_with_remedies], strict=True
-    ):
-        settings = AlgorithmSettings(
-            name=name, **({"kl": 0.1, "suffix_weight": 0.3} if name == "pppo" else {})
-        )
+    for name, objective, settings, optimized_share in [
+        ("grpo", grpo, {}, 1),
+        ("dapo", dapo, {}, 1),
+        ("dapo_ft", dapo_ft, {}, 0.2),
+        ("intuitor", intuitor, {}, 1),
+        ("pppo", pppo_with_remedies, {"kl": 0.1, "suffix_weight": 0.3}, 1),
+        ("pppo", pppo_with_an_entropy_bonus, {"entropy_bonus": 0.2}, 0.32),
+    ]:
+        ours = method(method_class(name), **settings)
+        ours.rows = lambda groups, rows=ours.rows: as_in_a_later_update(rows(groups), old)
         policy = copy.deepcopy(hf).double()
         groups = random_groups(policy, 5, 0.35 if name == "pppo" else 1, TEMPERATURE)
         if name != "pppo":
@@ -146,18 +169,14 @@ def check_methods(world, layout):
         loss.backward()
 
         trainer = Trainer(megatron_copy(hf, layout), hf.config, MODEL, REVEALING, TEMPERATURE, world)
-        reference = Passes(megatron_copy(start, layout), MODEL, TEMPERATURE, world) if settings.kl else None
+        reference = (
+            Passes(megatron_copy(start, layout), MODEL, TEMPERATURE, world) if ours.needs_reference else None
+        )
         before = weights(trainer)
-        groups = assess(trainer.passes, groups, settings, CAP)
-        for group in groups:  # as in a later update, so that the clip acts
-            group.outputs[:] = [
-                replace(o, old_log_probs=log_probs(old, group.prompt.ids, o.ids, TEMPERATURE).numpy())
-                for o in group.outputs
-            ]
-        metrics = learn(trainer, groups, settings, reference)
+        metrics = learn(trainer, assess(trainer.passes, groups, ours), ours, reference)
         assert 0.05 < metrics["clip_fraction"] < 0.9, name
         assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-3, abs=1e-6), name
-        assert metrics["optimized_share"] == pytest.approx(0.2 if name == "dapo_ft" else 1, abs=0.01)
+        assert metrics["optimized_share"] == pytest.approx(optimized_share, abs=0.01)
         want = saved_names((key, parameter.grad) for key, parameter in policy.named_parameters())
         assert_close(
             {key: (before[key] - after) / 1000 for key, after in weights(trainer).items()}, want, 2e-4
@@ -217,21 +236,23 @@ def test_the_reference_is_the_starting_model_after_a_resume_in_another_layout(sm
     assert got[-1]["kl"] == pytest.approx(want[-1]["kl"], rel=1e-2)
 
 
-def test_the_reference_leaves_the_device_with_the_trainer(small_run):
+def test_the_reference_leaves_the_device_with_the_trainer(small_run, monkeypatch):
     config = load_config(small_run[0], [*small_run[1:], "algorithm.name=grpo"])
     with joined_world() as world, ExitStack() as stack:
         run = Run(config, world, stack)
-        parameters = list(run.reference.model.parameters())
+        parameters = list(run.policy.reference.model.parameters())
         before = [parameter.clone() for parameter in parameters]
-        run._offload()
+        monkeypatch.setattr(Policy, "takes_turns", True)
+        run.policy.to_trainer()
+        run.policy.sync(0)
         assert not any(parameter.untyped_storage().nbytes() for parameter in parameters)
-        with run.trainer_turn():
+        with run.policy.trainer_at_hand():
             assert all(map(torch.equal, parameters, before))
 
 
 def test_pppo_needs_no_scoring_pass_and_no_reference(small_run, monkeypatch):
     monkeypatch.delattr(Passes, "score")
-    monkeypatch.delattr(Run, "_load_reference")
+    monkeypatch.delattr("pppo_megatron.policy.Passes")
     assert main(["train", *small_run, "steps=1", "validation.size=0"]) == 0
 
 

@@ -3,15 +3,20 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from reference import graded
 
 from pppo_megatron import cli
-from pppo_megatron.config import RECIPES, changed_meaning, load_config
+from pppo_megatron.config import RECIPES, load_config
 from pppo_megatron.methods.budget import continuation_counts, round_tokens
+from pppo_megatron.training.changes import differences
 from pppo_megatron.types import Output
 
 
 def group(right, length=100, truncated=False):
-    return [Output([0] * length, length * 15 // 100, number < right, truncated) for number in range(8)]
+    return [
+        Output([0] * length, length * 15 // 100, verdict=graded(number < right), truncated=truncated)
+        for number in range(8)
+    ]
 
 
 def test_split_questions_come_first_then_cheap_ones_and_those_cut_off_last():
@@ -36,10 +41,13 @@ def test_the_budget_is_kept_and_used(shapes, most, budget):
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in RECIPES.glob("*-fast.yaml")))
-def test_a_fast_recipe_differs_from_the_papers_only_in_its_budget(name):
+def test_a_fast_recipe_differs_from_the_papers_only_in_its_budget_and_its_kv(name):
     paper, fast = load_config(name.removesuffix("-fast")), load_config(name)
-    assert [change.split()[0] for change in changed_meaning(paper, fast)] == ["algorithm.budget"]
-    assert (paper.parallel, paper.rollout, paper.algorithm.budget) == (fast.parallel, fast.rollout, 1)
+    assert differences(paper, fast).keys() - {"rollout.kv_dtype", "algorithm.importance_cap"} == {
+        "algorithm.budget"
+    }
+    assert paper.rollout == fast.rollout.model_copy(update={"kv_dtype": "auto"})
+    assert (paper.parallel, paper.algorithm.budget) == (fast.parallel, 1)
 
 
 @pytest.mark.megatron

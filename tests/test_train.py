@@ -15,7 +15,7 @@ import time
 import psutil
 import pytest
 import torch
-from reference import assert_close, paper_loss
+from reference import assert_close, graded, paper_loss
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -59,11 +59,13 @@ def test_the_logged_step_is_the_papers_on_the_saved_rollouts(small_run, toy_task
     assert (first["step"], metrics["step"], len(records)) == (0, 1, 32)
 
     def output(record):
-        continuations = [Continuation(**c) for c in record["continuations"]]
-        return Output(record["output_ids"], 0, record["correct"], continuations=continuations)
+        continuations = [
+            Continuation(c["length"], verdict=graded(c["correct"])) for c in record["continuations"]
+        ]
+        return Output(record["output_ids"], 0, verdict=graded(record["correct"]), continuations=continuations)
 
     groups = [
-        Group(Prompt(None, records[i]["prompt_ids"]), list(map(output, records[i : i + 8])))
+        Group(Prompt(None, records[i]["prompt_ids"]), list(map(output, records[i : i + 8])), 28)
         for i in range(0, 32, 8)
     ]
     model = AutoModelForCausalLM.from_pretrained(toy_task / "model", dtype=torch.float64)
@@ -91,8 +93,7 @@ def test_eta_rises_in_a_run_that_does_not_learn(small_run, tmp_path):
 KILLED_AT = """
 import os, signal, sys
 from pppo_megatron.cli import main
-from pppo_megatron import run
-from pppo_megatron.training import checkpoints
+from pppo_megatron.training import checkpoints, exports
 {owner}.{name} = lambda *a, real={owner}.{name}: os.kill(os.getpid(), signal.SIGKILL) if {when} else real(*a)
 main(sys.argv[1:])
 """
@@ -104,7 +105,7 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(small_run, tmp_pat
     for owner, name, when in [
         ("checkpoints", "seal", "a[1].step == 2"),  # during the first save
         ("checkpoints", "seal", "a[1].step == 4"),  # during a later one, with steps logged past the last
-        ("run", "write_weights", "a[0].name == '.hf.draft'"),  # during the final export
+        ("exports", "write_weights", "a[0].name == '.hf.draft'"),  # during the final export
     ]:
         script = KILLED_AT.format(owner=owner, name=name, when=when)
         assert subprocess.run([sys.executable, "-c", script, *arguments]).returncode == -signal.SIGKILL
@@ -113,12 +114,10 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(small_run, tmp_pat
     assert main(arguments) == 0
     assert results(tmp_path / "run") == results(tmp_path / "unbroken")
     best = max(
-        (r for r in results(tmp_path / "run")[0] if "validation_accuracy" in r),
+        (r for r in results(tmp_path / "run")[0][1:] if "validation_accuracy" in r),
         key=lambda r: r["validation_accuracy"],
     )
-    assert set(os.listdir(tmp_path / "run/checkpoints")) == {
-        f"step-{step:06}" for step in {6, best["step"] or 6}
-    }
+    assert set(os.listdir(tmp_path / "run/checkpoints")) == {f"step-{step:06}" for step in {6, best["step"]}}
 
 
 def test_a_checkpoint_resumes_in_other_layouts_and_serves_as_a_model(small_run, toy_task, tmp_path):
@@ -150,7 +149,7 @@ def test_a_folder_is_resumed_only_by_the_same_run(small_run, toy_task, tmp_path,
         assert message in capsys.readouterr().err
         assert results(folder) == before
 
-    refused("optimizer.lr was 0.0001 and is now 0.1", "optimizer.lr=0.1")
+    refused("seed was 0 and is now 1", "seed=1")
     refused("already done 2", "steps=1")
     with RunFolder(folder).locked():
         refused("another run is using")
@@ -164,8 +163,8 @@ def test_a_folder_is_resumed_only_by_the_same_run(small_run, toy_task, tmp_path,
         file.write('{"question": "max 0 ?", "answer": "0"}\n')
     refused("data.train no longer gives")
     manifest = shard.with_name("pppo.json")
-    manifest.write_text('{"format": 2}')
-    refused("checkpoint format 2")
+    manifest.write_text('{"format": 3}')
+    refused("checkpoint format 3")
     shutil.rmtree(folder / "checkpoints")
     refused("lost its checkpoints")
 

@@ -7,10 +7,10 @@ import argparse
 import importlib
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pppo_megatron.console import start_logging
-from pppo_megatron.errors import InputError, RunError
+from pppo_megatron.errors import InputError, Interrupted, RunError
 
 COMMANDS = {
     "train": "train a model, or resume its run",
@@ -27,7 +27,8 @@ COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, on_error: Callable[[Exception], None] | None = None) -> int:
+    """Run a command and return its exit status. `on_error` sees a failure before it is printed."""
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="pppo", description="Progressive Prefix-token Policy Optimization")
     commands = parser.add_subparsers(dest="name", required=True, metavar="COMMAND")
@@ -45,9 +46,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout = None
         return 141
     except (InputError, RunError, OSError) as error:
+        if on_error:
+            on_error(error)
         print(f"pppo: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interruption:
         print("pppo: interrupted", file=sys.stderr)
-        return 130
+        return 128 + (interruption.signal_number if isinstance(interruption, Interrupted) else signal.SIGINT)
     return 0

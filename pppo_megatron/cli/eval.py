@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pppo_megatron.cli.arguments import is_setting
-from pppo_megatron.config import EvalConfig, load_config
+from pppo_megatron.config import EvalConfig
 from pppo_megatron.errors import InputError
 from pppo_megatron.evaluation.benchmarks import BENCHMARKS
 from pppo_megatron.parsing import load_settings
@@ -51,7 +51,9 @@ def read_arguments[C: EvalConfig](
     if (folder / "metrics.jsonl").is_file():  # a run: its final model, put to the test as it was trained
         if not (folder / "hf").is_dir():
             raise InputError(f"the run in {folder} has no final model yet; name one of its checkpoints")
-        trained = load_config(str(folder / "config.yaml"))
+        from pppo_megatron.training.folder import RunFolder
+
+        trained = RunFolder(folder).read_settings()
         values |= {"model.path": str(folder / "hf"), "output_dir": str(folder / command)}
         values |= {"model.dtype": trained.model.dtype, "data": trained.data.wording}
         values |= {"rollout.engine": trained.rollout.engine, "grading.verifier": trained.grading.verifier}

@@ -13,9 +13,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     config = load_config(arguments.recipe, arguments.overrides)
 
-    import torch
+    from pppo_megatron.loop import train_on_this_machine
 
-    from pppo_megatron.loop import train
-    from pppo_megatron.ranks import local_ranks, run_ranks
-
-    run_ranks(lambda: local_ranks(config.parallel, torch.cuda.device_count()), train, config)
+    train_on_this_machine(config)

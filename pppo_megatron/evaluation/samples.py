@@ -20,6 +20,7 @@ from pppo_megatron.model.stored import read_weights
 from pppo_megatron.rewards.pool import Grader
 from pppo_megatron.rollout.engine import Sampling
 from pppo_megatron.rollout.engines import start_engine
+from pppo_megatron.rollout.handover import hand_over
 from pppo_megatron.rollout.sampler import Plan, Sampler, stream_seed
 from pppo_megatron.training.folder import replace_text
 from pppo_megatron.types import Group
@@ -99,12 +100,13 @@ def sampling(config: EvalConfig, source: ModelSource, context: int, world: World
     identity = [file for file in files if file[0].endswith((".safetensors", ".distcp", "config.json"))]
     with (
         Grader(config.grading) as grader,
-        closing(start_engine(config.rollout, source, dtype, context, world, folder)) as engine,
+        closing(
+            start_engine(config.rollout, source, dtype, context, world, folder, config.data.stop)
+        ) as engine,
     ):
         engine.sleep()
-        engine.load_weights(weights, 0)
-        engine.wake()
-        sampler = Sampler(engine, grader, source.decode, world)
+        hand_over(engine, weights)
+        sampler = Sampler(engine, grader, source.decode, world, config.data.stop)
         yield SavedSampler(
             sampler, config.evaluation, config.seed, folder, (identity, str(dtype), config.grading.verifier)
         )

@@ -98,7 +98,7 @@ def run_charts(arms: list[Arm], benchmarks: list[str]) -> Iterator[Chart]:
         return [(x / 1e6, y) for x, y in run.curve(ACCURACY, "decoded_tokens")]
 
     def eta(run: PastRun) -> Points:
-        return run.curve("eta") if run.config.algorithm.method.tokens == "prefix" else []
+        return run.curve("eta") if any(value < 1 for _, value in run.curve("eta")) else []
 
     yield from lines("by-step", "Validation accuracy, %", "step", lambda run: run.curve(ACCURACY))
     yield from lines("by-tokens", "Validation accuracy, %", "decoded tokens, millions", by_tokens)

@@ -7,12 +7,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from pppo_megatron.config import MAY_CHANGE_ON_RESUME, load_config
 from pppo_megatron.errors import InputError
 from pppo_megatron.evaluation.results import Evaluation
-from pppo_megatron.methods.settings import AlgorithmSettings
 from pppo_megatron.parsing import flatten
 from pppo_megatron.report.charts import Points
+from pppo_megatron.training.changes import OPERATIONAL
 from pppo_megatron.training.checkpoints import saved_steps
 from pppo_megatron.training.folder import RunFolder
 
@@ -24,7 +23,7 @@ class PastRun:
     def __init__(self, path: Path, others: list[Evaluation]) -> None:
         """`others` may hold evaluations of the model that the run began with."""
         self.folder = RunFolder(path)
-        self.config = load_config(str(self.folder.settings))
+        self.config = self.folder.read_settings()
         try:
             self.metrics = self.folder.read_metrics()
         except ValueError as error:
@@ -85,11 +84,11 @@ class PastRun:
     def settings(self) -> dict[str, Any]:
         """Those that decide the result, less the seed and the method's own defaults."""
         algorithm = self.config.algorithm
-        usual = dict(flatten(AlgorithmSettings(name=algorithm.name).model_dump(mode="json"), "algorithm."))
+        usual = dict(flatten(type(algorithm)(name=algorithm.name).model_dump(mode="json"), "algorithm."))
         values = {
             key: value
             for key, value in flatten(self.config.model_dump(mode="json"))
-            if not key.startswith((*MAY_CHANGE_ON_RESUME, "seed", "model.path", "evaluation."))
+            if not key.startswith((*OPERATIONAL, "seed", "model.path", "evaluation."))
             and not (key in usual and usual[key] == value)
         }
         return values | {"steps": self.steps[-1]["step"]}

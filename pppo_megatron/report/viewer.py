@@ -17,7 +17,7 @@ def prefix_viewer(arm: Arm) -> str:
     folder, step = run.folder, run.steps[-1]["step"]
     rollouts = folder.rollouts_of(step)
     saved = [*folder.path.glob("hf*/tokenizer.json"), *folder.checkpoints.glob("step-*/tokenizer.json")]
-    if not (run.config.algorithm.continuations and saved and rollouts.exists()):
+    if not (getattr(run.config.algorithm, "continuations", 0) and saved and rollouts.exists()):
         return ""
     tokenizer = Tokenizer.from_file(str(saved[0]))
 

@@ -1,18 +1,22 @@
-"""Algorithm 1, lines 4 to 11: outputs, their prefixes' continuations, and the grades of both."""
+"""Algorithm 1, lines 4 to 11: outputs, their prefixes' continuations, and the grades of both.
+
+The sampler knows no method. A `Plan` tells it how many samples to draw and where to cut them.
+"""
 
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tqdm import tqdm
 
 from pppo_megatron.data.problem import Prompt
-from pppo_megatron.methods.budget import continuation_counts
-from pppo_megatron.methods.prefix import prefix_length
-from pppo_megatron.rewards.pool import Grader, Verdict
+from pppo_megatron.errors import RunError
+from pppo_megatron.interrupts import unless_interrupted
+from pppo_megatron.rewards.pool import Grader
+from pppo_megatron.rewards.verdict import UNFINISHED, Verdict, with_lowest_scores
 from pppo_megatron.rollout.engine import Engine, Request, Sample, Sampling
 from pppo_megatron.types import Continuation, Group, Output
 from pppo_megatron.world import World
@@ -26,31 +30,20 @@ class Plan:
     max_tokens: int
     sampling: Sampling
     continuations: int = 0
-    eta: float = 1.0
+    """For each prefix."""
+    cut: Callable[[list[int], list[float]], int] | None = None
+    """From an output's tokens and log-probs to the length of its prefix. By default nothing is cut."""
     log_probs: bool = False
-    budget: float = 1.0
-
-    @property
-    def budgeted(self) -> bool:
-        return self.budget < 1 and self.branches > 0
-
-    @property
-    def branches(self) -> int:
-        """Continuations that need decoding. At η = 1 each is empty, and shares its output's grade."""
-        return self.continuations if self.eta < 1 else 0
+    """Whether outputs come with the engine's log-probs."""
+    allot: Callable[[list[Group]], list[int]] | None = None
+    """If given, continuations wait for all the graded outputs, from which this gives each question's count."""
+    keep_continuations: bool = False
+    """Keep every continuation's tokens and log-probs. Otherwise only the tokens of each prefix's first are kept."""
 
 
 def stream_seed(*name: object) -> int:
     """Streams with different names are independent. One that shared its parent's would repeat the parent."""
     return int.from_bytes(hashlib.blake2b(repr(name).encode(), digest_size=8).digest()) >> 1
-
-
-class _Branch(NamedTuple):
-    """A continuation while it is being graded. Its tokens are no longer needed."""
-
-    length: int
-    truncated: bool
-    verdict: Future[Verdict]
 
 
 @dataclass
@@ -59,42 +52,80 @@ class Sampler:
     grader: Grader
     decode: Callable[[list[int]], str]
     world: World
+    stop: tuple[str, ...] = ()
+    """The stop strings with which the engine was started."""
 
     def sample(self, prompts: list[Prompt], plan: Plan, seed: int, label: str = "sampling") -> list[Group]:
-        """One graded group for each prompt, in order, on every rank."""
+        """One graded group for each prompt, in order, on every rank. `label` names the progress bar."""
         mine = {number: prompts[number] for number in self.engine.share(len(prompts))}
         with tqdm(desc=label, total=0, leave=False, disable=None if self.world.leads else True) as bar:
             rollout = _Rollout(self, plan, mine, bar)
-            rollout.sample_outputs(seed)
-            if plan.budgeted:
-                rollout.sample_continuations(
-                    continuation_counts(self._all(rollout.groups()), plan.branches, plan.budget)
-                )
-        return [Group(*pair) for pair in zip(prompts, self._all(rollout.groups()), strict=True)]
+            groups = self._from_all_ranks(lambda: rollout.sample_outputs(seed))
+            if plan.allot:
+                counts = plan.allot(groups)
+                groups = self._from_all_ranks(lambda: rollout.sample_continuations(counts))
+        return groups
 
-    def _all(self, mine: dict[int, list[Output]]) -> list[list[Output]]:
-        groups = {number: group for share in self.world.gather(mine) for number, group in share.items()}
+    def grade(self, prompt: Prompt, response: list[int], truncated: bool) -> Future[Verdict]:
+        """Begin to grade a response: all the tokens after the prompt, with the end token if it has one."""
+        if (
+            not prompt.problem.answer and self.grader.needs_gold
+        ):  # a method that needs no grades may do without
+            return _settled(Verdict(0.0, correct=False))
+        if truncated and not self.grader.reads_unfinished:
+            return _settled(UNFINISHED)
+        return self.grader.submit(prompt.problem, self.text(prompt, response, truncated), truncated)
+
+    def text(self, prompt: Prompt, response: list[int], truncated: bool) -> str:
+        """What a grader reads: the response less its end token, or up to the end of its stop string."""
+        opening = "<think>" if prompt.opens_thinking else ""
+        if truncated:
+            return opening + self.decode(response)
+        if self.stop:
+            whole = self.decode(response)
+            if ends := [whole.index(stop) + len(stop) for stop in self.stop if stop in whole]:
+                return opening + whole[: min(ends)]
+        return opening + self.decode(response[:-1])
+
+    def _from_all_ranks(self, work: Callable[[], dict[int, Group]]) -> list[Group]:
+        groups: dict[int, Group] = {}
+        for share in self.world.gather(unless_interrupted(work, self.world)):
+            groups.update(share)
         return [groups[number] for number in sorted(groups)]
 
 
+def _settled(verdict: Verdict) -> Future[Verdict]:
+    future: Future[Verdict] = Future()
+    future.set_result(verdict)
+    return future
+
+
+class _Pending[R: (Output, Continuation)](NamedTuple):
+    """A response while it is being graded."""
+
+    response: R
+    """With a stand-in for its verdict."""
+    verdict: Future[Verdict]
+
+
 class _Rollout:
-    """One rank's share of a call to the sampler. Questions are known by their number."""
+    """One rank's share of a call to the sampler. A question is known by its number among the call's prompts."""
 
     def __init__(self, sampler: Sampler, plan: Plan, prompts: dict[int, Prompt], bar: tqdm) -> None:
-        self.sampler, self.engine, self.plan, self.prompts, self.bar = (
-            sampler,
-            sampler.engine,
-            plan,
-            prompts,
-            bar,
-        )
-        self.asked: dict[Request, int] = {}
-        self.outputs: dict[tuple[int, int], tuple[Sample, Future[Verdict]]] = {}
-        self.branches: dict[Sample, dict[int, _Branch]] = defaultdict(dict)
+        self.sampler = sampler
+        self.engine = sampler.engine
+        self.plan = plan
+        self.prompts = prompts
+        self.bar = bar
+        self.question_of: dict[Request, int] = {}
+        self.samples: dict[int, dict[int, Sample]] = defaultdict(dict)
+        """Each question's finished outputs, by their index."""
+        self.outputs: dict[Sample, _Pending[Output]] = {}
+        self.continuations: dict[Sample, dict[int, _Pending[Continuation]]] = defaultdict(dict)
         self.unanswered = 0
 
-    def sample_outputs(self, seed: int) -> None:
-        """Without a budget, their continuations too: each is sent the moment its parent ends."""
+    def sample_outputs(self, seed: int) -> dict[int, Group]:
+        """Unless the plan allots them, continuations too: they are sent the moment their parent ends."""
         plan = self.plan
         # Longest expected work first. Before a question is answered, its length is the only sign of that.
         for number, prompt in sorted(self.prompts.items(), key=lambda item: -len(item[1].ids)):
@@ -105,77 +136,109 @@ class _Rollout:
                 stream_seed(seed, number),
                 plan.sampling,
                 log_probs=plan.log_probs,
-                keep=plan.branches > 0,
+                keep=plan.continuations > 0,
             )
-            self.asked[request] = number
+            self.question_of[request] = number
             self._submit(request)
-        self._drain(len(self.prompts) * plan.outputs * (0 if plan.budgeted else plan.branches))
+        samples_an_output = 1 if plan.allot else 1 + plan.continuations
+        self.bar.reset(self.unanswered * samples_an_output)
+        return self._finish()
 
-    def sample_continuations(self, counts: list[int]) -> None:
-        for (number, _), (parent, _) in self.outputs.items():
-            self._continue(parent, counts[number])
-        self._drain(0)
-
-    def groups(self) -> dict[int, list[Output]]:
-        """Waits for the grades."""
-        indices = range(self.plan.outputs)
-        return {number: [self._output(*self.outputs[number, i]) for i in indices] for number in self.prompts}
+    def sample_continuations(self, counts: list[int]) -> dict[int, Group]:
+        """`counts` has one entry for each of the call's prompts."""
+        for parent in self.outputs:
+            self._continue(parent, counts[self.question_of[parent.request]])
+        self.bar.reset(self.unanswered)
+        return self._finish()
 
     def _submit(self, request: Request) -> None:
         self.engine.submit(request)
         self.unanswered += request.n
 
-    def _drain(self, still_to_submit: int) -> None:
-        self.bar.reset(self.unanswered + still_to_submit)
+    def _finish(self) -> dict[int, Group]:
+        """Take samples from the engine until none is left, then wait for their grades."""
         while self.unanswered:
             samples = self.engine.poll()
             for sample in samples:
-                parent = sample.request.parent
-                number = self.asked[(parent or sample).request]
-                verdict = self._grade(self.prompts[number], sample)
-                if parent:
-                    self.branches[parent][sample.index] = _Branch(
-                        len(sample.tokens), sample.truncated, verdict
-                    )
+                if sample.request.parent:
+                    self._take_continuation(sample, sample.request.parent)
                 else:
-                    self.outputs[number, sample.index] = sample, verdict
-                    if self.plan.branches and not self.plan.budgeted:
-                        self._continue(sample, self.plan.branches)
+                    self._take_output(sample)
             self.unanswered -= len(samples)
             self.bar.update(len(samples))
+        return {number: self._group(number) for number in self.prompts}
+
+    def _take_output(self, sample: Sample) -> None:
+        output = Output(
+            sample.tokens,
+            self._prefix_length(sample),
+            sample.log_probs,
+            verdict=UNFINISHED,
+            truncated=sample.truncated,
+        )
+        self.samples[self.question_of[sample.request]][sample.index] = sample
+        self.outputs[sample] = _Pending(output, self._grade(sample))
+        if self.plan.continuations and not self.plan.allot:
+            self._continue(sample, self.plan.continuations)
+
+    def _take_continuation(self, sample: Sample, parent: Sample) -> None:
+        keep_tokens = self.plan.keep_continuations or sample.index == 0
+        continuation = Continuation(
+            len(sample.tokens),
+            sample.tokens if keep_tokens else None,
+            sample.log_probs,
+            verdict=UNFINISHED,
+            truncated=sample.truncated,
+        )
+        self.continuations[parent][sample.index] = _Pending(continuation, self._grade(sample))
+
+    def _prefix_length(self, sample: Sample) -> int:
+        if self.plan.cut is None:
+            return len(sample.tokens)
+        length = self.plan.cut(sample.tokens, sample.log_probs or [])
+        if length not in range(len(sample.tokens) + 1):
+            raise RunError(f"the method's cut gave {length!r} for an output of {len(sample.tokens)} tokens")
+        return int(length)
 
     def _continue(self, parent: Sample, count: int) -> None:
         """Eq. 8 and 9."""
-        if count:
-            prefix = parent.tokens[: prefix_length(self.plan.eta, len(parent.tokens))]
-            seed = stream_seed(parent.request.seed, parent.index)
-            ids, room = parent.request.ids + prefix, parent.request.max_tokens - len(prefix)
-            self._submit(Request(ids, count, room, seed, self.plan.sampling, parent=parent))
+        output, verdict = self.outputs[parent]
+        prefix = parent.tokens[: output.prefix_length]
+        if len(prefix) == len(parent.tokens):  # nothing is left to sample: each shares the output's grade
+            empty = Continuation(0, [], [], verdict=UNFINISHED, truncated=parent.truncated)
+            self.continuations[parent] = dict.fromkeys(range(count), _Pending(empty, verdict))
+        elif count:
+            request = Request(
+                parent.request.ids + prefix,
+                count,
+                parent.request.max_tokens - len(prefix),
+                stream_seed(parent.request.seed, parent.index),
+                self.plan.sampling,
+                log_probs=self.plan.keep_continuations,
+                parent=parent,
+            )
+            self._submit(request)
         self.engine.release(parent)
 
-    def _grade(self, prompt: Prompt, sample: Sample) -> Future[Verdict]:
-        """Prefix and continuation are graded as one text, less the end token."""
-        text, wrong = "", sample.truncated or not prompt.problem.answer  # whatever it says
-        if not wrong:
-            response = sample.request.ids[len(prompt.ids) :] + sample.tokens[:-1]
-            text = "<think>" * prompt.opens_thinking + self.sampler.decode(response)
-        return self.sampler.grader.submit(prompt.problem, text, wrong)
+    def _grade(self, sample: Sample) -> Future[Verdict]:
+        """A prefix and its continuation are graded as one text."""
+        prompt = self.prompts[self.question_of[sample.request.root]]
+        response = sample.request.ids[len(prompt.ids) :] + sample.tokens
+        return self.sampler.grade(prompt, response, sample.truncated)
 
-    def _output(self, sample: Sample, graded: Future[Verdict]) -> Output:
-        branches = [branch for _, branch in sorted(self.branches[sample].items())]
-        if not self.plan.branches:
-            branches = [_Branch(0, sample.truncated, graded)] * self.plan.continuations
-        continuations = [
-            Continuation(length, future.result().correct, truncated, future.result().exhausted)
-            for length, truncated, future in branches
-        ]
-        cut, verdict = prefix_length(self.plan.eta, len(sample.tokens)), graded.result()
-        return Output(
-            sample.tokens,
-            cut,
-            verdict.correct,
-            sample.truncated,
-            verdict.exhausted,
-            sample.log_probs,
-            continuations,
-        )
+    def _group(self, number: int) -> Group:
+        """Waits for the question's grades."""
+        families = []
+        for _, sample in sorted(self.samples[number].items()):
+            continuations = [pending for _, pending in sorted(self.continuations[sample].items())]
+            families.append((self.outputs[sample], continuations))
+        graded = []
+        for output, continuations in families:
+            graded += [output.verdict.result(), *(c.verdict.result() for c in continuations)]
+        verdicts = iter(with_lowest_scores(graded))
+        outputs = []
+        for output, continuations in families:
+            own = next(verdicts)
+            endings = [replace(pending.response, verdict=next(verdicts)) for pending in continuations]
+            outputs.append(replace(output.response, verdict=own, continuations=endings))
+        return Group(self.prompts[number], outputs, self.plan.max_tokens)

@@ -3,9 +3,10 @@
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -13,7 +14,19 @@ from pppo_megatron.errors import InputError
 from pppo_megatron.methods.prefix import Schedule
 from pppo_megatron.world import World
 
-FORMAT, MANIFEST = 1, "pppo.json"
+MANIFEST = "pppo.json"
+FORMAT = 2
+READABLE_FORMATS = (1, 2)
+
+
+class Change(BaseModel):
+    """A setting that was changed at a resume."""
+
+    step: int
+    """The first step that ran with the new value."""
+    key: str
+    before: Any
+    after: Any
 
 
 class Progress(BaseModel):
@@ -24,13 +37,22 @@ class Progress(BaseModel):
     schedule: Schedule
     step: int = 0
     position: int = 0
-    """Questions drawn so far."""
+    """Where the next question stands in the endless order of questions."""
     validations: list[tuple[int, float, float]] = []
-    """The step, the η it was trained at, and the accuracy."""
+    """The step, the η it was trained at, and the mean score."""
+    unfinished_line: dict[str, Any] | None = None
+    """This step's metrics, for as long as its validation and evaluation are still to come."""
+    idle_steps: int = 0
+    """Steps since the last update."""
+    nonfinite_steps: int = 0
+    """Those of them whose gradient was not finite."""
+    changes: list[Change] = []
 
     @property
     def best_step(self) -> int | None:
-        return max(self.validations, key=lambda entry: entry[2])[0] if self.validations else None
+        """The trained step with the best validation; of equal ones, the first."""
+        scores = {step: score for step, _, score in self.validations if step > 0}
+        return max(scores, key=scores.__getitem__, default=None)
 
 
 class _Version(BaseModel):
@@ -84,40 +106,59 @@ def seal(folder: Path, progress: Progress | None, world: World) -> None:
 def read_manifest(folder: Path) -> Manifest:
     try:
         text = (folder / MANIFEST).read_bytes()
-        if (found := _Version.model_validate_json(text).format) != FORMAT:
-            raise InputError(f"{folder} has checkpoint format {found}; this version reads format {FORMAT}")
+        if (found := _Version.model_validate_json(text).format) not in READABLE_FORMATS:
+            raise InputError(
+                f"{folder} has checkpoint format {found}; this version reads up to format {FORMAT}"
+            )
         return Manifest.model_validate_json(text)
     except (OSError, ValidationError) as error:
         raise _damaged(folder, MANIFEST) from error
 
 
 def verify(folder: Path, world: World) -> None:
+    """Refuse a checkpoint whose files are not those that were written."""
     files = read_manifest(folder).files
     for name, digest in _digests(folder, list(files), world).items():
         if digest != files[name]:
             raise _damaged(folder, name)
 
 
-def saved_steps(checkpoints: Path) -> dict[int, Path]:
-    found = ((path.name.removeprefix("step-"), path) for path in checkpoints.glob("step-*"))
-    return dict(sorted((int(number), path) for number, path in found if number.isdecimal()))
+def saved_steps(parent: Path) -> dict[int, Path]:
+    """The folders named `step-N` in `parent`, by N and in order."""
+    found = {path.name.removeprefix("step-"): path for path in parent.glob("step-*")}
+    return dict(sorted((int(number), path) for number, path in found.items() if number.isdecimal()))
 
 
-def prune(checkpoints: Path, keep: int, best_step: int | None) -> None:
+def prune(checkpoints: Path, keep: int, is_wanted: Callable[[int], bool]) -> None:
+    """Remove all but the latest `keep`, the wanted steps, and those that the user has touched."""
     for step, folder in list(saved_steps(checkpoints).items())[:-keep]:
-        if step != best_step:
+        if not is_wanted(step) and _holds_only_our_files(folder):
             remove(folder)
-    for leftover in checkpoints.glob(".step-*"):  # of a run that was killed
-        shutil.rmtree(leftover)
+    for pattern in (".step-*.draft", ".step-*.old"):  # left by a run that was killed
+        for leftover in checkpoints.glob(pattern):
+            if leftover.is_symlink():
+                leftover.unlink()
+            else:
+                shutil.rmtree(leftover)
+
+
+def _holds_only_our_files(folder: Path) -> bool:
+    try:
+        ours = {MANIFEST, *read_manifest(folder).files}
+    except InputError:
+        return False
+    return not folder.is_symlink() and ours >= set(os.listdir(folder))
 
 
 def _digests(folder: Path, names: list[str], world: World) -> dict[str, str]:
-    mine = {
-        name: _digest(folder / name) for name in names[world.rank :: world.size] if (folder / name).exists()
-    }
-    return dict.fromkeys(names, "missing") | {
-        name: d for share in world.gather(mine) for name, d in share.items()
-    }
+    """Each rank reads a share of the files."""
+    mine = {}
+    for name in names[world.rank :: world.size]:
+        mine[name] = _digest(folder / name) if (folder / name).exists() else "missing"
+    digests: dict[str, str] = {}
+    for share in world.gather(mine):
+        digests.update(share)
+    return {name: digests[name] for name in names}
 
 
 def _digest(path: Path) -> str:

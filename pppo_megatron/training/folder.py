@@ -1,8 +1,9 @@
-"""A run's output folder: its lock, settings, metrics and rollouts. Only the leading rank writes here."""
+"""A run's output folder: its layout, lock, settings and metrics. Only the leading rank writes here."""
 
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,22 +12,32 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from pppo_megatron.config import Config, changed_meaning, load_config
+from pppo_megatron.config import Config, stored_config
 from pppo_megatron.errors import InputError
-from pppo_megatron.methods.rewards import group_advantages, reward
-from pppo_megatron.training.checkpoints import Progress, read_manifest, remove, saved_steps
-from pppo_megatron.types import Group
+from pppo_megatron.parsing import read_yaml
+from pppo_megatron.training.checkpoints import remove, saved_steps
 
-HEADER = "# The resolved settings of a pppo run. Run folder format 1.\n"
+FORMAT = 2
+HEADER = f"# The resolved settings of a pppo run. Run folder format {FORMAT}.\n"
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
-        self.settings, self.metrics = self.path / "config.yaml", self.path / "metrics.jsonl"
-        self.checkpoints, self.rollouts = self.path / "checkpoints", self.path / "rollouts"
-        self.final, self.best = self.path / "hf", self.path / "hf-best"
+        self.settings = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.rollouts = self.path / "rollouts"
         self.evaluations = self.path / "evaluations"
+        self.final = self.path / "hf"
+        self.best = self.path / "hf-best"
+        self.reference = self.path / "reference"
+
+    @property
+    def outputs(self) -> list[Path]:
+        """All that a run may write here."""
+        folders = [self.checkpoints, self.rollouts, self.evaluations, self.final, self.best, self.reference]
+        return [self.settings, self.metrics, *folders]
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:06}"
@@ -36,6 +47,9 @@ class RunFolder:
 
     def rollouts_of(self, step: int) -> Path:
         return self.rollouts / f"step-{step:06}.jsonl"
+
+    def latest_checkpoint(self) -> Path | None:
+        return next(reversed(saved_steps(self.checkpoints).values()), None)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -53,56 +67,42 @@ class RunFolder:
         finally:
             lock.release()
 
-    def saved_progress(self, config: Config) -> Progress | None:
-        """Where to resume, if anywhere. Refuses a folder that holds anything but an earlier part of this run."""
-        outputs = (self.settings, self.metrics, self.checkpoints, self.rollouts, self.final, self.best)
-        if not (self.settings.exists() and self.settings.read_bytes().startswith(HEADER.encode())):
-            if taken := [path.name for path in (*outputs, self.evaluations) if path.exists()]:
-                raise InputError(
-                    f"output_dir {self.path} is no pppo run, and its {taken[0]} would be overwritten"
-                )
-            return None
-        steps, before = saved_steps(self.checkpoints), load_config(str(self.settings))
-        logged = max((row["step"] for row in self.read_metrics()), default=0)
-        if (steps or logged) and (changes := changed_meaning(before, config)):
+    def format(self) -> int | None:
+        """The folder's format number, or None if no run wrote its settings."""
+        start = self.settings.read_bytes()[:100] if self.settings.is_file() else b""
+        found = re.search(rb"# The resolved settings of a pppo run\. Run folder format (\d+)\.", start)
+        if found and int(found[1]) > FORMAT:
             raise InputError(
-                f"output_dir {self.path} holds a run with other settings: {'; '.join(changes)}. "
-                "Change them back to resume it, or choose another output_dir"
+                f"{self.path} has format {int(found[1])}; this version reads up to format {FORMAT}"
             )
-        if not steps:
-            if self.final.exists() or logged > before.checkpoint.every:
-                raise InputError(
-                    f"the run in output_dir {self.path} has lost its checkpoints, and starting again would "
-                    "overwrite its results; choose another output_dir"
-                )
-            return None
-        if max(steps) > config.steps:
-            raise InputError(
-                f"steps={config.steps}, but the run in {self.path} has already done {max(steps)}"
-            )
-        return read_manifest(steps[max(steps)]).progress
+        return int(found[1]) if found else None
 
-    def begin(self, config: Config, first_step: int) -> None:
-        """Save the settings, and take back the records of steps that are about to be done again."""
-        replace_text(
-            self.settings,
-            HEADER + yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True),
-        )
-        replace_text(
-            self.metrics, "".join(_line(row) for row in self.read_metrics() if row["step"] < first_step)
-        )
-        self.rollouts.mkdir(exist_ok=True)
-        for path in self.rollouts.glob("step-" + "[0-9]" * 6 + ".jsonl"):
-            if int(path.stem.removeprefix("step-")) >= first_step:
-                path.unlink()
-        for step, folder in saved_steps(self.evaluations).items():
-            if step >= first_step:
-                remove(folder)
+    def read_settings(self) -> Config:
+        """The settings with which the run was last started. No code that they name is run."""
+        if not self.settings.is_file():
+            raise InputError(f"{self.path} is not a run's folder: it has no {self.settings.name}")
+        return stored_config(read_yaml(self.settings), self.settings)
+
+    def write_settings(self, config: Config) -> None:
+        values = config.model_dump(mode="json", exclude={"accept_changed_code"})  # which holds for one resume
+        replace_text(self.settings, HEADER + yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """Whole lines only: a kill may have cut the last."""
-        text = self.metrics.read_text() if self.metrics.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1] if line]
+        """The logged lines. A kill may have cut the last, and a machine's crash may have left NULs in their place."""
+        content = self.metrics.read_bytes() if self.metrics.exists() else b""
+        rows = []
+        for number, line in enumerate(content.split(b"\n")[:-1], 1):
+            if not (line := line.rpartition(b"\0")[2].strip()):
+                continue
+            try:
+                row = json.loads(line)
+                int(row["step"])
+            except (ValueError, LookupError, TypeError):
+                raise InputError(
+                    f"{self.metrics} is damaged at line {number}; mend or delete that line"
+                ) from None
+            rows.append(row)
+        return rows
 
     def add_metrics(self, metrics: dict[str, Any]) -> None:
         with self.metrics.open("a") as file:
@@ -110,27 +110,18 @@ class RunFolder:
             file.flush()
             os.fsync(file.fileno())  # before the checkpoint that says this step is done
 
-    def add_rollouts(self, step: int, groups: list[Group]) -> None:
-        lines = (
-            json.dumps(record, separators=(",", ":")) + "\n" for group in groups for record in _records(group)
-        )
-        replace_text(self.rollouts_of(step), "".join(lines))
-
-
-def _records(group: Group) -> Iterator[dict[str, Any]]:
-    for output, advantage in zip(group.outputs, group_advantages(group), strict=True):
-        yield {
-            "question_id": group.prompt.problem.id,
-            "prompt_ids": group.prompt.ids,
-            "output_ids": output.ids,
-            "prefix_length": output.prefix_length,
-            "correct": output.correct,
-            "truncated": output.truncated,
-            "continuations": [{"length": c.length, "correct": c.correct} for c in output.continuations],
-            "reward": reward(output),
-            "advantage": advantage,
-            "kept": group.kept,
-        }
+    def rewind(self, step: int, keep_its_line: bool) -> None:
+        """Take back the metrics and rollouts of the steps after `step`, which are about to be done again."""
+        first_dropped = step + 1 if keep_its_line else step
+        kept = [row for row in self.read_metrics() if row["step"] < first_dropped]
+        replace_text(self.metrics, "".join(map(_line, kept)))
+        self.rollouts.mkdir(exist_ok=True)
+        for path in self.rollouts.glob("step-" + "[0-9]" * 6 + ".jsonl"):
+            if int(path.stem.removeprefix("step-")) > step:
+                path.unlink()
+        for number, folder in saved_steps(self.evaluations).items():
+            if number >= first_dropped:
+                remove(folder)
 
 
 def _line(metrics: dict[str, Any]) -> str:
@@ -140,6 +131,7 @@ def _line(metrics: dict[str, Any]) -> str:
 
 
 def replace_text(path: Path, text: str) -> None:
+    """A kill leaves the old text or the new, and never a part."""
     draft = path.with_name(f".{path.name}.draft")
     draft.write_text(text, encoding="utf-8")
     draft.replace(path)

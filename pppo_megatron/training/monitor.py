@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from statistics import fmean
@@ -12,11 +13,9 @@ from tqdm import tqdm
 
 from pppo_megatron.config import Config
 from pppo_megatron.errors import InputError
-from pppo_megatron.methods.budget import round_tokens
-from pppo_megatron.methods.rewards import reward
-from pppo_megatron.rollout.sampler import Plan
 from pppo_megatron.training.folder import RunFolder
-from pppo_megatron.types import Continuation, Group, Output
+from pppo_megatron.training.rollouts import write_rollouts
+from pppo_megatron.types import Group, Response
 
 SHOWN = {
     "reward": "reward {:.2f}",
@@ -36,35 +35,35 @@ SHOWN = {
 }
 
 
-def rollout_metrics(groups: list[Group], plan: Plan) -> dict[str, float]:
+def rollout_metrics(groups: list[Group], graded: bool) -> dict[str, float]:
+    """A step's figures that hold for any method. `graded` is False for a set that no grader can score."""
     outputs = [output for group in groups for output in group.outputs]
     continuations = [continuation for output in outputs for continuation in output.continuations]
-    samples: list[Output | Continuation] = [*outputs, *continuations]
+    responses: list[Response] = [*outputs, *continuations]
     tokens = sum(len(output.ids) for output in outputs)
     metrics = {
-        "reward": fmean(map(reward, outputs)),
-        "accuracy": fmean(output.correct for output in outputs),
+        "reward": fmean(output.reward for output in outputs),
         "truncation_rate": fmean(output.truncated for output in outputs),
         # The mean of −log p over sampled tokens estimates the policy's entropy, with no pass over the logits.
         "entropy": -sum(sum(output.log_probs or ()) for output in outputs) / tokens,
         "output_tokens": tokens,
         "prefix_tokens": sum(output.prefix_length for output in outputs),
-        "decoded_tokens": tokens + sum(continuation.length for continuation in continuations),
-        "exhausted_answers": sum(sample.exhausted for sample in samples),
+        "decoded_tokens": sum(output.decoded_tokens for output in outputs),
+        "exhausted_answers": sum(response.verdict.exhausted for response in responses),
         "questions": len(groups),
         "kept_questions": sum(group.kept for group in groups),
     }
-    if plan.budgeted:  # an estimate, as what was not sampled has no length
-        saved = sum(
-            (plan.branches - len(g.outputs[0].continuations)) * round_tokens(g.outputs) for g in groups
-        )
-        metrics |= {"saved_tokens": saved, "saved_share": saved / (saved + metrics["decoded_tokens"])}
-    if not groups[0].prompt.problem.answer:
-        del metrics["accuracy"]
+    if graded:
+        metrics["accuracy"] = fmean(output.correct for output in outputs)
+        metrics["score"] = fmean(output.score for output in outputs)
     # These openings are known to allow a right answer, so a fall here points at the untrained rest.
     if finishes := [c.correct for output in outputs if output.correct for c in output.continuations]:
         metrics["finish_accuracy"] = fmean(finishes)
-    return metrics
+    figures = defaultdict(list)
+    for output in outputs:
+        for name, value in output.verdict.figures.items():
+            figures[f"verifier/{name}"].append(value)
+    return metrics | {name: fmean(values) for name, values in figures.items()}
 
 
 class Stopwatch:
@@ -112,18 +111,21 @@ class Monitor:
             run.define_metric("*", step_metric="step")
             self.wandb = stack.enter_context(run)
 
-    def record(self, metrics: dict[str, Any], groups: list[Group]) -> None:
+    def record_samples(self, step: int, groups: list[Group]) -> None:
+        write_rollouts(self.folder.rollouts_of(step), groups)
+
+    def record(self, metrics: dict[str, Any]) -> None:
         step = metrics["step"]
         if step:
-            self.folder.add_rollouts(step, groups)
             self.bar.update()
         self.folder.add_metrics(metrics)
-        shown = [form.format(metrics[name]) for name, form in SHOWN.items() if name in metrics]
+        shown = [form.format(metrics[name]) for name, form in SHOWN.items() if metrics.get(name) is not None]
         shown += [f"{name} {value:.1%}" for name, value in metrics.items() if name.startswith("evaluation/")]
         with tqdm.external_write_mode():
             print(f"step {step}", *shown, sep=" | ", flush=True)
         if self.board:
-            for name in metrics.keys() - {"step"}:
-                self.board.add_scalar(name, metrics[name], step)
+            for name, value in metrics.items():
+                if name != "step" and isinstance(value, int | float):
+                    self.board.add_scalar(name, value, step)
         if self.wandb:
             self.wandb.log(metrics)

@@ -2,94 +2,108 @@
 
 import logging
 import math
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from pppo_megatron.methods.objective import clipped_objective
-from pppo_megatron.methods.rewards import self_certainty_reward, shaped_reward
-from pppo_megatron.methods.rows import prefix_rows, token_masks
-from pppo_megatron.methods.settings import AlgorithmSettings
+from pppo_megatron.methods import Method
+from pppo_megatron.methods.objective import old_log_probs
 from pppo_megatron.training.passes import Passes
 from pppo_megatron.training.trainer import Trainer
-from pppo_megatron.types import Group, Output, Row
+from pppo_megatron.types import Group, Row, Scores
 
 log = logging.getLogger(__name__)
 
 
-def assess(policy: Passes, groups: list[Group], settings: AlgorithmSettings, cap: int) -> list[Group]:
-    """Add what a baseline needs besides grades: a reward of its own, and the policy's scores of whole outputs."""
-    method = settings.method
-    if method.reward == "accumulated":
-        return groups
-    scored = method.reward == "self_certainty" or method.tokens == "forking"
-    rows = [Row(g.prompt.ids, output.ids) for g in groups if scored and g.kept for output in g.outputs]
-    remaining = iter(policy.score(rows) if rows else ())
-
-    def assessed(output: Output, kept: bool) -> Output:
-        if method.reward == "shaped":
-            output = replace(output, reward=shaped_reward(output, cap, settings.overlong_share))
-        if scored and kept:
-            scores = next(remaining)
-            old = scores.log_probs if settings.updates > 1 else None
-            output = replace(output, entropy=scores.entropy, old_log_probs=old)
-            if method.reward == "self_certainty":
-                output = replace(output, reward=self_certainty_reward(scores.self_certainty))
-        return output
-
-    return [replace(g, outputs=[assessed(output, g.kept) for output in g.outputs]) for g in groups]
+def assess(policy: Passes, groups: list[Group], method: Method) -> list[Group]:
+    """Give every output its reward and advantage, after the trainer's scores if the method needs those."""
+    if method.needs_scores:
+        groups = _with_scores(policy, groups)
+    return [method.assess(group) for group in groups]
 
 
 def learn(
-    trainer: Trainer, groups: list[Group], settings: AlgorithmSettings, reference: Passes | None = None
+    trainer: Trainer, groups: list[Group], method: Method, reference: Passes | None = None
 ) -> dict[str, Any]:
-    """Returns the step's training metrics. Loss and gradient norm are means over its updates."""
+    """Make the step's updates from assessed groups, and return their metrics."""
+    updates = method.settings.updates
     kept = [group for group in groups if group.kept]
-    shares = [kept[first :: settings.updates] for first in range(settings.updates)]
-    batches = [rows for share in shares if (rows := prefix_rows(share, settings))]
+    shares = [kept[first::updates] for first in range(min(updates, len(kept)))]
+    batches = [rows for share in shares if (rows := method.rows(share))]
     if not batches:
         log.warning("no update: no question had both a prefix to train and rewards that differ")
         return {"loss": 0.0, "grad_norm": 0.0, "trained_tokens": 0, "updates": 0}
-    # The first update meets π_old itself.
+    # The first update meets π_old itself. The later ones need its log-probs, taken before any update.
     batches[1:] = [_with_log_probs("old", trainer.passes, rows) for rows in batches[1:]]
     if reference:
         batches = [_with_log_probs("reference", reference, rows) for rows in batches]
-    results = [trainer.update(rows, partial(clipped_objective, settings)) for rows in batches]
 
-    def total(name: str) -> float:
-        return sum(result[name] for result in results)
-
-    applied = sum(math.isfinite(result["grad_norm"]) for result in results)
-    if applied < len(results):
-        log.warning(
-            "%d of %d updates skipped: the gradient was not finite", len(results) - applied, len(results)
-        )
+    results = [trainer.update(rows, partial(_objective, method), method.needs_entropy) for rows in batches]
     rows = [row for batch in batches for row in batch]
-    tokens = sum(len(row.tokens) for row in rows)
-    trained = tokens if settings.kl else int(sum(np.count_nonzero(row.terms["advantage"]) for row in rows))
-    return {
-        "loss": total("loss") / settings.updates,
-        "grad_norm": total("grad_norm") / len(results),
-        "trained_tokens": trained,
-        "optimized_share": _optimized_share(shares, settings),
-        "updates": applied,
-        "clip_fraction": total("clipped") / trained,
-        "log_prob_gap": total("gap") / tokens,
-    } | ({"kl": total("kl") / tokens} if settings.kl else {})
+    return _metrics(results, rows, method) | {"optimized_share": _optimized_share(shares, method)}
+
+
+def _objective(method: Method, log_probs: Tensor, terms: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The method's loss and, whatever that is, the distance between the trainer's log-probs and the engine's."""
+    gap = (old_log_probs(log_probs, terms) - terms["sampled"]).abs().sum()
+    return method.loss(log_probs, terms) | {"log_prob_gap": gap}
+
+
+def _with_scores(policy: Passes, groups: list[Group]) -> list[Group]:
+    rows = [Row(group.prompt.ids, output.ids) for group in groups if group.kept for output in group.outputs]
+    scores = iter(policy.score(rows) if rows else ())
+    scored = []
+    for group in groups:
+        if group.kept:
+            outputs = [replace(output, scores=Scores(*next(scores))) for output in group.outputs]
+            group = replace(group, outputs=outputs)
+        scored.append(group)
+    return scored
 
 
 def _with_log_probs(name: str, model: Passes, rows: list[Row]) -> list[Row]:
-    if name in rows[0].terms:
+    """The rows with `model`'s log-probs as their term `name`."""
+    if all(name in row.terms for row in rows):
         return rows
     scores = model.score(rows)
     return [replace(row, terms=row.terms | {name: s.log_probs}) for row, s in zip(rows, scores, strict=True)]
 
 
-def _optimized_share(shares: list[list[Group]], settings: AlgorithmSettings) -> float:
-    """Table 2's POT for one step: the tokens that the method does not mask, whatever their advantage."""
-    if settings.kl or settings.suffix_weight:
+def _metrics(results: list[dict[str, float]], rows: list[Row], method: Method) -> dict[str, Any]:
+    """Loss and gradient norm are means over the updates. The objective's other sums become means over tokens."""
+    applied = sum(math.isfinite(result["grad_norm"]) for result in results)
+    if skipped := len(results) - applied:
+        log.warning("%d of %d updates skipped: the gradient was not finite", skipped, len(results))
+    totals: Any = Counter()
+    for result in results:
+        totals.update(result)
+    tokens = sum(len(row.tokens) for row in rows)
+    trained = sum(_tokens_with_a_gradient(row, method) for row in rows)
+    metrics = {
+        "loss": totals.pop("loss") / method.settings.updates,
+        "grad_norm": totals.pop("grad_norm") / len(results),
+        "trained_tokens": trained,
+        "updates": applied,
+    }
+    if "clipped" in totals:
+        metrics["clip_fraction"] = totals.pop("clipped") / max(trained, 1)
+    return metrics | {name: total / tokens for name, total in totals.items()}
+
+
+def _tokens_with_a_gradient(row: Row, method: Method) -> int:
+    if method.needs_reference:
+        return len(row.tokens)
+    counted = row.terms.get("mask" if method.needs_entropy else "advantage", 1)
+    return int(np.count_nonzero(np.broadcast_to(counted, len(row.tokens))))
+
+
+def _optimized_share(shares: list[list[Group]], method: Method) -> float:
+    """Table 2's POT for one step: the outputs' tokens that the method does not mask, whatever their advantage."""
+    if method.needs_reference:
         return 1.0
-    masks = [mask for share in shares for group in token_masks(share, settings) for mask in group]
+    masks = [np.concatenate(of_group) for share in shares for of_group in method.token_masks(share)]
     return float(np.concatenate(masks).mean())

@@ -1,0 +1,2 @@
+def check(question, response, gold):
+    return gold in response.split()
