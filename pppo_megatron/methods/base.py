@@ -81,6 +81,11 @@ class Method:
         """How much of each output goes through the trainer. `pppo plan` sizes memory and time by it."""
         return 1.0
 
+    @property
+    def decoded_share(self) -> float:
+        """How much is decoded of what N outputs with G continuations each would take. For `pppo plan`."""
+        return 1.0
+
     # Sampling.
 
     @property

@@ -37,6 +37,10 @@ class PPPO(Method):
         return eta
 
     @property
+    def decoded_share(self) -> float:
+        return self.settings.budget
+
+    @property
     def etas(self) -> tuple[float, float]:
         return self.settings.prefix.start, self.settings.prefix.end
 
