@@ -98,8 +98,8 @@ def joined_world() -> Iterator[World]:
     """Join the ranks that torchrun's variables describe, or form a world of one."""
     device = local_device()
     env = os.environ
-    rank = int(env.get("RANK", 0))
     size = int(env.get("WORLD_SIZE", 1))
+    rank = int(env.get("RANK", 0)) if size > 1 else 0
     local_size = int(env.get("LOCAL_WORLD_SIZE", size))
     if local_size == size:  # one machine: listen on loopback alone
         env.setdefault("GLOO_SOCKET_IFNAME", "lo")

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from reference import assert_close, random_groups, saved_names
 from test_trainer import ETA, TEMPERATURE, make_trainer, on_ranks, weights
-from tiny import tiny_model
+from tiny import YARN, tiny_model
 
-from pppo_megatron.cluster.doctor import checks, trials
+from pppo_megatron.cluster.doctor import checks, report, trials
 from pppo_megatron.config import load_config
 from pppo_megatron.kernels.fused_head import FusedHead, transformer_engine_rows
 from pppo_megatron.methods.settings import AlgorithmSettings
@@ -84,15 +84,13 @@ def check_head(world):
     assert_close({"hidden": gradient, "weight": weight.main_grad - 1}, exact)
 
 
-def check_gradients(world, folder, kind, tied, layout, **settings):
+def check_gradients(world, folder, kind, tied, layout, changes=None, **settings):
     """The doctor's comparison with `transformers`."""
-    model, result = folder / f"{kind}-{tied}" / "model", folder / "result"
-    world.lead(lambda: trials.write_model(model, tiny_model(kind, tied).config))
+    model = folder / f"{kind}-{tied}" / "model"
+    world.lead(lambda: trials.write_model(model, tiny_model(kind, tied).config, **changes or {}))
     settings = ModelSettings(path="-", **settings)
-    trials.trainer_trial(world, model, settings, ParallelSettings(**layout), result)
-    passed, detail = world.lead(
-        lambda: checks._compare(checks.load_file(result), trials.reference(model), settings)
-    )
+    update = trials.trainer_trial(world, model, settings, ParallelSettings(**layout))
+    passed, detail = world.lead(lambda: checks.compare(update, trials.reference(model), settings))
     assert passed, (kind, tied, layout, detail)
 
 
@@ -134,7 +132,7 @@ def permute_with_torch():
 
 def on_one_rank(world, folder):
     folder = Path(folder)
-    chosen = checks._set_up(load_config("qwen3-0.6b"))
+    chosen = report.set_up(load_config("qwen3-0.6b"))
     assert chosen["layers"] == chosen["cross-entropy"] == "Transformer Engine"
     assert (chosen["Adam"], chosen["gradient fusion"]) == ("transformer_engine", "apex")
     check_head(world)
@@ -169,6 +167,7 @@ def on_two_ranks(world, folder):
     permute_with_torch()
     check_head(world)
     check_gradients(world, Path(folder), "qwen3", True, {"tensor": 2})
+    check_gradients(world, Path(folder), "qwen2", False, {"tensor": 2}, {"rope_parameters": YARN})
     check_gradients(world, Path(folder), "qwen3", True, {"pipeline": 2})
     check_gradients(world, Path(folder), "qwen3_moe", False, {"tensor": 2, "expert": 2})
 

@@ -1,58 +1,80 @@
-"""A small random model, and what the ranks measure on it. Results pass through files beside the model."""
+"""A small random model, and what the ranks measure on it."""
 
-import json
 import random
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from pppo_megatron.config import Config
 from pppo_megatron.model.build import start_parallel
+from pppo_megatron.model.layout import expert_count
 from pppo_megatron.model.loading import load_model
 from pppo_megatron.model.settings import ModelSettings, ParallelSettings
 from pppo_megatron.model.source import open_model, read_config
 from pppo_megatron.model.stored import read_weights
-from pppo_megatron.rollout.engine import Engine, Request, Sample, Sampling
+from pppo_megatron.rollout.engine import Engine, Sampling
 from pppo_megatron.rollout.engines import start_engine
+from pppo_megatron.rollout.handover import sample_family
 from pppo_megatron.toy.make import toy_tokenizer
 from pppo_megatron.training.settings import OptimizerSettings
 from pppo_megatron.training.trainer import Trainer
 from pppo_megatron.types import Row
 from pppo_megatron.world import World
 
-VOCABULARY, CONTEXT, TEMPERATURE, LOG_PROBS = 256, 2048, 0.8, "log-probs"
+VOCABULARY = 256
+CONTEXT = 3072
+TEMPERATURE = 0.8
 # With so large an ε, Adam's step is −GAIN × the gradient, which is thus read as the optimizer applies it.
 GAIN = 1e4
 REVEALING = OptimizerSettings(lr=GAIN * 1e10, eps=1e10, betas=(0, 0), weight_decay=0, max_grad_norm=1e9)
 
 
-def write_model(folder: Path, like: Any, **changes: int) -> None:
-    """Of the same architecture. Each token goes to every expert, so that rounding cannot change its route."""
+@dataclass(frozen=True)
+class Update:
+    """What one update on `rows()` computed."""
+
+    log_probs: Tensor
+    gradients: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Turns:
+    """What was seen while an engine and a trainer took turns. Sizes are in bytes, on the first rank's GPU."""
+
+    gaps: list[float]
+    """The mean distance between their log-probs, before an update and after it."""
+    engine_took: int
+    engine_freed: int
+    optimizer_state: int
+    trainer_freed: int
+
+
+def write_model(folder: Path, like: Any, **changes: Any) -> None:
+    """Save a small model of the architecture that the config `like` describes."""
     shape: dict[str, Any] = {
         "hidden_size": 256,
         "intermediate_size": 256,
         "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
         "head_dim": 64,
+        "vocab_size": VOCABULARY,
+        "eos_token_id": 1,
+        "max_position_embeddings": 2 * CONTEXT,
+        "tie_word_embeddings": like.tie_word_embeddings,
     }
-    shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": VOCABULARY, "eos_token_id": 1}
-    shape |= {"max_position_embeddings": 2 * CONTEXT, "tie_word_embeddings": like.tie_word_embeddings}
-    if like.model_type == "qwen3_moe":
-        shape |= {
-            "num_experts": 4,
-            "num_experts_per_tok": 4,
-            "moe_intermediate_size": 128,
-            "norm_topk_prob": True,
-        }
+    if expert_count(like):  # each token goes to every expert, so that rounding cannot change its route
+        shape |= {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
+        shape["norm_topk_prob"] = True
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(like.model_type, initializer_range=0.05, **shape | changes)
-    )
+    config = AutoConfig.for_model(like.model_type, initializer_range=0.05, **shape | changes)
+    model = AutoModelForCausalLM.from_config(config)
     for parameter in model.parameters():
         if parameter.ndim == 1:  # norms of all ones would hide a mix-up between them
             parameter.data.uniform_(0.5, 1.5)
@@ -61,23 +83,22 @@ def write_model(folder: Path, like: Any, **changes: int) -> None:
 
 
 def rows() -> list[Row]:
+    """Random sequences of several lengths, for `objective`."""
     rng = random.Random(0)
-    return [
-        Row(
-            rng.choices(range(VOCABULARY), k=5 + n),
-            rng.choices(range(VOCABULARY), k=9 + 7 * n),
-            {"sign": (-1) ** n},
-        )
-        for n in range(6)
-    ]
+    result = []
+    for number in range(6):
+        prompt = rng.choices(range(VOCABULARY), k=5 + number)
+        tokens = rng.choices(range(VOCABULARY), k=9 + 7 * number)
+        result.append(Row(prompt, tokens, {"sign": (-1) ** number}))
+    return result
 
 
 def objective(log_probs: Tensor, terms: dict[str, Any]) -> dict[str, Tensor]:
     return {"loss": (terms["sign"] * log_probs).sum()}
 
 
-def reference(folder: Path) -> dict[str, Tensor]:
-    """The log-probs and gradients from `transformers`, in float32 on the CPU."""
+def reference(folder: Path) -> Update:
+    """The update by `transformers`, in float32 on the CPU."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
     scores = []
     for row in rows():
@@ -86,61 +107,52 @@ def reference(folder: Path) -> dict[str, Tensor]:
         objective(scores[-1], row.terms)["loss"].backward()
     for parameter in model.parameters():
         parameter.data = parameter.grad
-    model.save_pretrained(folder.with_name("gradients"))  # which gives them the names of saved weights
-    return dict(read_weights(folder.with_name("gradients"), model.config)) | {
-        LOG_PROBS: torch.cat(scores).detach()
-    }
+    saved = folder.with_name("gradients")
+    model.save_pretrained(saved)  # which gives them the names of saved weights
+    return Update(torch.cat(scores).detach(), dict(read_weights(saved, model.config)))
 
 
-def trainer_trial(
-    world: World, folder: Path, model: ModelSettings, parallel: ParallelSettings, result: Path
-) -> None:
-    """The same from the trainer."""
+def trainer_trial(world: World, folder: Path, model: ModelSettings, parallel: ParallelSettings) -> Update:
+    """The update by the trainer."""
     trainer = _trainer(world, folder, model, parallel, REVEALING)
-    before = {name: tensor.cpu().float() for name, tensor in trainer.weights()}
-    log_probs = torch.from_numpy(
-        np.concatenate([scores.log_probs for scores in trainer.passes.score(rows())])
-    )
+    before = {name: tensor.to("cpu", torch.float32, copy=True) for name, tensor in trainer.weights()}
+    log_probs = np.concatenate([scores.log_probs for scores in trainer.passes.score(rows())])
     trainer.update(rows(), objective)
     gradients = {name: (before[name] - tensor.cpu()) / GAIN for name, tensor in trainer.weights()}
-    world.lead(lambda: save_file(gradients | {LOG_PROBS: log_probs}, result))
+    return Update(torch.from_numpy(log_probs), gradients)
 
 
-def engine_trial(world: World, folder: Path, config: Config, result: Path) -> None:
+def engine_trial(world: World, folder: Path, config: Config) -> Turns:
     """Two turns each, as in a run. The update between them is large, so that stale weights would show."""
-    gpu = world.device.type == "cuda"
 
-    def free() -> int:
-        return torch.cuda.mem_get_info()[0] if gpu else 0
+    def free_memory() -> int:
+        return torch.cuda.mem_get_info()[0] if world.device.type == "cuda" else 0
 
-    torch.cuda.empty_cache()
-    dtype, at_first, gaps = getattr(torch, config.model.dtype), free(), []
-    with closing(
-        start_engine(config.rollout, open_model(str(folder)), dtype, CONTEXT, world, folder.parent)
-    ) as engine:
+    at_first = free_memory()
+    dtype = getattr(torch, config.model.dtype)
+    engine = start_engine(config.rollout, open_model(str(folder)), dtype, CONTEXT, world, folder.parent)
+    gaps = []
+    with closing(engine):
         engine.sleep()
         trainer = _trainer(world, folder, config.model, ParallelSettings(), OptimizerSettings(lr=0.01))
         for version in range(2):
             engine.load_weights(trainer.weights(), version)
             allocated = torch.cuda.memory_allocated()
             offload = trainer.offload()
-            released = allocated - torch.cuda.memory_allocated()
+            trainer_freed = allocated - torch.cuda.memory_allocated()
             engine.wake()
-            samples, awake = _sample(engine), free()
+            sampled = world.broadcast(_sampled_rows(engine))
+            awake = free_memory()
             engine.sleep()
-            asleep = free()
+            asleep = free_memory()
             offload.restore()
-            scores = trainer.passes.score([Row(sample.request.ids, sample.tokens) for sample in samples])
-            differences = [
-                ours.log_probs - sample.log_probs for ours, sample in zip(scores, samples, strict=True)
-            ]
+            scored = zip(sampled, trainer.passes.score(sampled), strict=True)
+            differences = [scores.log_probs - row.terms["sampled"] for row, scores in scored]
             gaps.append(float(np.abs(np.concatenate(differences)).mean()))
             trainer.update(rows(), objective)
-    state = 12 * sum(
-        parameter.numel() for parameter in trainer.gpt.parameters()
-    )  # fp32 weights and two moments
-    memory = {"engine": (asleep - awake, at_first - awake), "trainer": (released, state)}
-    result.write_text(json.dumps({"gaps": gaps, "memory": memory}))
+    parameters = sum(parameter.numel() for parameter in trainer.gpt.parameters())
+    optimizer_state = 12 * parameters // world.size  # this rank's float32 weights and two moments
+    return Turns(gaps, at_first - awake, asleep - awake, optimizer_state, trainer_freed)
 
 
 def _trainer(
@@ -152,16 +164,9 @@ def _trainer(
     return Trainer(load_model(folder, hf, model, parallel), hf, model, optimizer, TEMPERATURE, world)
 
 
-def _sample(engine: Engine) -> list[Sample]:
-    """Outputs, and continuations of each one's first half."""
-    sampling, expected = Sampling(TEMPERATURE), 2 + 2 * 2
-    samples: list[Sample] = []
-    engine.submit(Request(rows()[0].prompt, 2, 16, 0, sampling, log_probs=True, keep=True))
-    while len(samples) < expected:
-        for sample in engine.poll():
-            samples.append(sample)
-            if sample.request.keep:
-                ids = sample.request.ids + sample.tokens[: len(sample.tokens) // 2]
-                engine.submit(Request(ids, 2, 8, len(samples), sampling, log_probs=True, parent=sample))
-                engine.release(sample)
-    return samples
+def _sampled_rows(engine: Engine) -> list[Row]:
+    """On the first rank, outputs and their continuations, with the engine's log-probs as the term `sampled`."""
+    if not engine.share(1):
+        return []
+    family = sample_family(engine, rows()[0].prompt, 16, Sampling(TEMPERATURE))
+    return [Row(s.request.ids, s.tokens, {"sampled": np.array(s.log_probs)}) for s in family]
