@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from pppo_megatron.cluster.launch.jobs import find_launches, follow
-from pppo_megatron.cluster.launch.remote import forward
+from pppo_megatron.cluster.launch.remote import LoginNode
 from pppo_megatron.cluster.launch.settings import load_cluster
 from pppo_megatron.errors import InputError
 
@@ -20,11 +20,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    cluster, action, name = load_cluster(arguments.cluster), arguments.action, arguments.name
+    cluster = load_cluster(arguments.cluster)
+    action = arguments.action
+    name = arguments.name
     if action == "cancel" and not name:
         raise InputError("name the launch to cancel; `pppo job status` lists them")
     if cluster.ssh_host:
-        return forward(cluster, "job", [action, *[name] * bool(name), *["--follow"] * arguments.follow])
+        words = [action, name] if name else [action]
+        if arguments.follow:
+            words.append("--follow")
+        return LoginNode(cluster).run("job", words)
     launches = find_launches(cluster, name)
     if action == "status":
         print(*(launch.describe() for launch in launches), sep="\n")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from pppo_megatron.cli.arguments import is_setting
 from pppo_megatron.cluster.launch.jobs import exit_as, follow
-from pppo_megatron.cluster.launch.remote import forward
+from pppo_megatron.cluster.launch.remote import LoginNode
 from pppo_megatron.cluster.launch.settings import Cluster, load_cluster
 from pppo_megatron.config import Config, load_config
 from pppo_megatron.errors import InputError
@@ -45,16 +45,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     cluster = None if arguments.cluster == "local" else load_cluster(arguments.cluster)
-    words, other = arguments.words, arguments.words[0] in OTHER_COMMANDS
+    words = arguments.words
+    other = words[0] in OTHER_COMMANDS
     if other and arguments.each:
         raise InputError(f"--each is for recipes, not for {words[0]}")
     if arguments.detach and not cluster:
         raise InputError("--detach needs a Slurm cluster")
     configs = [] if other else _configs(words, arguments.each)
     if cluster and cluster.ssh_host:
-        flags = ["--dry-run"] * arguments.dry_run + ["--detach"] * arguments.detach
-        recipes = [] if other else [word for word in words if not is_setting(word) and Path(word).is_file()]
-        return forward(cluster, "launch", [*words, *flags, *(f"--each={e}" for e in arguments.each)], recipes)
+        return _launch_over_ssh(cluster, arguments, configs)
     if not importlib.util.find_spec("nemo_run"):
         raise InputError("launching needs NeMo-Run: install this package with its `launch` extra")
     if cluster and not arguments.dry_run and not shutil.which("sbatch"):
@@ -70,6 +69,19 @@ def run(arguments: Namespace) -> None:
             _rehearse(work, cluster)
     else:
         _launch(works, cluster, arguments.detach)
+
+
+def _launch_over_ssh(cluster: Cluster, arguments: Namespace, configs: list[Config]) -> None:
+    login = LoginNode(cluster)
+    if configs:
+        words = [login.send_recipe(config) for config in configs]
+    else:
+        words = [login.send_named_file(word) for word in arguments.words]
+    if arguments.dry_run:
+        words.append("--dry-run")
+    if arguments.detach:
+        words.append("--detach")
+    login.run("launch", words)
 
 
 def _other_work(words: list[str], cluster: Cluster | None) -> "Work":
@@ -96,11 +108,13 @@ def _configs(words: list[str], sweeps: list[str]) -> list[Config]:
 
 
 def _sweep(recipe: str, overrides: list[str], sweeps: list[str]) -> Iterator[Config]:
+    """A run for each combination of the sweeps' values, each in a folder that is named after them."""
     if odd := [sweep for sweep in sweeps if not is_setting(sweep)]:
         raise InputError(f"--each {odd[0]} is not of the form key=a,b")
-    axes = [
-        [f"{key}={value}" for value in values.split(",")] for key, values in (s.split("=", 1) for s in sweeps)
-    ]
+    axes = []
+    for sweep in sweeps:
+        key, _, values = sweep.partition("=")
+        axes.append([f"{key}={value}" for value in values.split(",")])
     for choice in itertools.product(*axes):
         config = load_config(recipe, [*overrides, *choice])
         folder = Path(config.output_dir, *(re.sub(r"[=/]", "-", setting) for setting in choice))
@@ -108,6 +122,7 @@ def _sweep(recipe: str, overrides: list[str], sweeps: list[str]) -> Iterator[Con
 
 
 def _rehearse(work: "Work", cluster: Cluster | None) -> None:
+    """Print what a launch would do, after the checks that need no download and no Slurm."""
     from pppo_megatron.cluster.launch.submit import sbatch_script
 
     script = sbatch_script(work, cluster) if cluster else ""
@@ -115,12 +130,17 @@ def _rehearse(work: "Work", cluster: Cluster | None) -> None:
         work.stage()
     print(work.plan or f"Command     pppo {' '.join(work.task.arguments)}")
     if cluster:
-        nodes = f"{work.task.nodes}" + f" + {work.task.fleet_nodes} sampling" * bool(work.task.fleet_nodes)
+        nodes = str(work.task.nodes)
+        if work.task.fleet_nodes:
+            nodes += f" + {work.task.fleet_nodes} sampling"
         print(
             f"\nEach job    {nodes} node(s) of {work.task.gpus_per_node} GPU(s), for up to {cluster.time_limit}"
         )
-    unchecked = [f"the contents of {', '.join(work.sources)} (a dry run fetches nothing)"] * bool(work.absent)
-    unchecked += ["whether Slurm accepts the job"] * bool(cluster)
+    unchecked = []
+    if work.absent:
+        unchecked.append(f"the contents of {', '.join(work.sources)} (a dry run fetches nothing)")
+    if cluster:
+        unchecked.append("whether Slurm accepts the job")
     print(f"Not checked {'; '.join(unchecked) or 'this machine has the GPUs'}\n\n{script}")
 
 

@@ -1,5 +1,6 @@
 """What a launch does before it needs Slurm, and NeMo-Run's local executor."""
 
+import os
 import re
 import subprocess
 import sys
@@ -12,6 +13,8 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from pppo_megatron.cluster.launch import task
+from pppo_megatron.cluster.launch.user_files import UserFiles
 from pppo_megatron.config import RECIPES, load_config
 
 ROOT = Path(__file__).parents[2]
@@ -99,6 +102,66 @@ def test_bad_input_is_refused_by_name(pppo, small_run, site, cluster, words, com
     assert status == 2 and complaint in err
 
 
+def test_a_time_limit_shorter_than_a_step_is_refused(pppo, site):
+    status, _, err = pppo("launch", "qwen3-4b", site(gpus_per_node=8, time_limit="0:00:20"), "--dry-run")
+    assert status == 2 and "time_limit of 0:00:20 is shorter than one step" in err
+    assert pppo("launch", "qwen3-4b", site(gpus_per_node=8, time_limit="1-0:00:00"), "--dry-run")[0] == 0
+
+
+def test_a_container_sees_every_set_and_what_lies_beside_a_verifier(
+    pppo, small_run, toy_task, site, tmp_path
+):
+    lines = (toy_task / "problems.jsonl").read_text().splitlines(keepends=True)
+    for number, name in enumerate(["a/x/1.jsonl", "a/y/2.jsonl", "b/3.jsonl", "c/4.jsonl", "d/words.txt"]):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text("".join(lines[number::100]))
+    (tmp_path / "d/check.py").write_text("import only_in_the_image")
+    settings = [
+        f"data.train=[{tmp_path}/a/**/*.jsonl, {tmp_path}/b/3.jsonl]",
+        f"validation.data={tmp_path}/c/4.jsonl",
+    ]
+    settings.append(f"grading.verifier={tmp_path}/d/check.py:check")
+    status, out, err = pppo("launch", *small_run, *settings, site(image="x"), "--dry-run")
+    assert status == 0 and "the contents of" not in out, err
+    for name in ("a/x", "a/y", "b/3.jsonl", "c/4.jsonl", "d"):
+        assert f"{tmp_path / name}:{tmp_path / name}," in out
+    status, _, err = pppo("launch", *small_run, *settings, site(), "--dry-run")
+    assert status == 2 and "only_in_the_image" in err
+
+
+def test_what_a_users_file_imports_is_copied_and_the_rest_is_linked(tmp_path, monkeypatch):
+    files = {
+        "mine/check.py": "import json, helper, pppo_megatron\ndef check():\n    from rules.sums import add",
+        "mine/helper.py": "import check, in_cwd",
+        "mine/rules/__init__.py": "",
+        "mine/rules/sums.py": "from . import digits\nfrom .signs import plus",
+        "mine/rules/digits.py": "",
+        "mine/rules/signs.py": "",
+        "in_cwd.py": "",
+    }
+    left = ["mine/rules/table.csv", "mine/unused.py", "mine/.env"]
+    for name, text in (files | dict.fromkeys([*left, "pppo_megatron/__init__.py"], "")).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path)
+    user_files = UserFiles()
+    copy = tmp_path / "copy" / Path(user_files.add("mine/check.py:check")).parent
+    user_files.write(tmp_path / "copy")
+    found = {str(path.relative_to(copy)): path.is_symlink() for path in copy.rglob("*") if path.is_file()}
+    assert found == {name.removeprefix("mine/"): name in left for name in [*files, *left]}
+
+
+def test_a_task_undoes_what_pyxis_leaves(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        os, "environ", {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "8", "SLURM_NODEID": "2"}
+    )
+    nowhere = {"HOME": str(tmp_path / "not mounted")}
+    task.prepare_environment(task.Task(arguments=[], cwd=tmp_path, environment=nowhere), tmp_path)
+    assert not {"RANK", "LOCAL_RANK", "WORLD_SIZE"} & os.environ.keys()
+    for name in ("TRITON_CACHE_DIR", "SGLANG_CACHE_DIR"):
+        assert Path(os.environ[name]).parent.samefile(tmp_path / "caches" / "2")
+
+
 def test_the_code_that_runs_is_the_code_on_disk(small_run, tmp_path):
     from pppo_megatron.cluster.launch import kinds, submit
 
@@ -142,6 +205,11 @@ def test_the_container_recipe_agrees_with_the_packages_in_it():
     version = re.search(r"^FROM lmsysorg/sglang:v(\S+)", recipe, re.MULTILINE)[1]
     assert f"sglang=={version}\n" in (ROOT / "requirements" / "sglang-cpu.txt").read_text()
     assert f"MEGATRON_CORE={metadata.version('megatron-core')}\n" in recipe
+    tested = re.search(
+        r'WHEEL = "transformer-engine==(.*)"', (ROOT / "tests/test_transformer_engine.py").read_text()
+    )
+    assert f"TRANSFORMER_ENGINE={tested[1]}\n" in recipe
+    assert "-m pppo_megatron.cluster.doctor.libraries" in recipe
     folders = list(map(str, ROOT.glob(".venv-sglang/lib/*/site-packages")))
     if not (sglang := next(iter(metadata.distributions(name="sglang", path=folders)), None)):
         pytest.skip("run `make sglang`")
@@ -153,5 +221,6 @@ def test_the_container_recipe_agrees_with_the_packages_in_it():
     pins = {name: s.version for name, given in needs(sglang.requires) for s in given if s.operator == "=="}
     ours = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     shared = [(name, s) for name, s in needs([*ours, *metadata.requires("megatron-core")]) if name in pins]
+    assert f"torch=={pins['torch']}\n" in (ROOT / "requirements" / "constraints.txt").read_text()
     assert {"torch", "transformers", "tokenizers"} <= dict(shared).keys()
     assert [name for name, specifier in shared if pins[name] not in specifier] == []

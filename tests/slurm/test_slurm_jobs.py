@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -231,6 +232,13 @@ def test_a_trainer_that_keeps_failing_ends_its_chain(pppo, small_run, site):
     assert re.search("failed: at step 1 .* log-probs differ .* second job in a row", err)
 
 
+def test_a_run_without_signal_is_not_retried(pppo, small_run, site):
+    no_signal = ["rollout.max_response_tokens=2", "optimizer.max_idle_steps=3", "checkpoint.every=1"]
+    status, out, err = pppo("launch", *small_run, "validation.size=0", *no_signal, site())
+    assert status == 1 and out.count(" started on ") == 1
+    assert "3 steps in a row had no signal" in err
+
+
 def test_what_a_task_saves_on_sigterm_counts_as_progress(pppo, small_run, site, tmp_path):
     """Jobs 2 and 3 save only after Slurm has cut them off. Jobs 1, 4 and 5 fail."""
     launch = Queued(pppo, site(sbatch=["hold"]), *small_run)
@@ -271,13 +279,13 @@ def test_a_fleet_that_cannot_start_fails_the_job(pppo, small_run, site):
 
 
 def test_cancelling_ends_the_chain(pppo, home, small_run, site, tmp_path):
-    cluster, endless = site(), ["steps=100000", "validation.size=0"]
+    cluster, endless = site(), ["steps=100000", "validation.size=0", "checkpoint.every=100000"]
     status, out, _ = pppo("launch", *small_run, *endless, "--each=seed=1,2", cluster, "--detach")
     ours, theirs = out.split()
     held = Queued(pppo, site(sbatch=["hold"]), *small_run)
     assert status == 0 and "is PENDING" in held.ask("status")[1]
     for seed in (1, 2):
-        wait_until((tmp_path / "run" / f"seed-{seed}" / "checkpoints").exists)
+        wait_until((tmp_path / "run" / f"seed-{seed}" / "rollouts" / "step-000002.jsonl").exists)
     assert pppo("job", "status", cluster)[1].count("is RUNNING") == 2
     assert pppo("job", "cancel", ours, cluster)[0] == 0
     shell("scancel", f"--name={theirs}")
@@ -285,6 +293,9 @@ def test_cancelling_ends_the_chain(pppo, home, small_run, site, tmp_path):
     for name in (ours, theirs, held.name):
         status, _, err = pppo("job", "logs", name, cluster, "--follow")
         assert status == 128 + signal.SIGTERM and "was cancelled" in err
+    for output in (tmp_path / "run" / "seed-1", tmp_path / "run" / "seed-2"):
+        saved = [path.name for path in (output / "checkpoints").glob("step-*")]
+        assert saved == [f"step-{logged_steps(output)[-1]:06}"]
 
 
 def test_what_slurm_refuses_is_said_and_leaves_no_launch(pppo, small_run, site, tmp_path):
@@ -302,13 +313,18 @@ def test_evaluation(pppo, toy_task, site, tmp_path):
     assert len(samples.read_text().splitlines()) == 4
 
 
-def test_conversion_over_ssh(pppo, home, toy_task, site, tmp_path, monkeypatch):
-    """The server runs on the login host for one connection at a time, through a pipe, and listens nowhere."""
+@pytest.fixture
+def over_ssh(home, site, tmp_path, monkeypatch):
+    """Writes a cluster file with `ssh_host`.
+
+    The server runs on the login host for one connection at a time, through a pipe, and listens nowhere.
+    """
     for key in ("host", "user"):
         shell("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / key)
     (tmp_path / "sshd_config").write_text(
         f"HostKey {tmp_path}/host\nAuthorizedKeysFile {tmp_path}/user.pub\nStrictModes no\nUsePAM yes\n"
-        f"SetEnv SLURM_CONF={home}/slurm.conf NEMORUN_HOME={tmp_path} OMP_NUM_THREADS=1\n"
+        f"SetEnv SLURM_CONF={home}/slurm.conf NEMORUN_HOME={tmp_path} OMP_NUM_THREADS=1 "
+        f"PYTHONPATH={Path(__file__).parents[2]}\n"
     )
     Path("/run/sshd").mkdir(exist_ok=True)
     (tmp_path / "ssh_config").write_text(
@@ -319,8 +335,45 @@ def test_conversion_over_ssh(pppo, home, toy_task, site, tmp_path, monkeypatch):
     (tmp_path / "ssh").write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F {tmp_path}/ssh_config "$@"\n')
     (tmp_path / "ssh").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    cluster = site(ssh_host="login", ssh_python=sys.executable)
+    return partial(site, ssh_host="login", ssh_python=sys.executable)
 
+
+def test_a_users_files_travel_over_ssh_and_later_edits_stay_behind(
+    pppo, over_ssh, small_run, toy_task, site, tmp_path, monkeypatch
+):
+    files = {
+        "base.yaml": "extends: quickstart\ndata: {chat_template: plain.jinja}\nalgorithm: {name: 'mine.py:Mine'}",
+        "recipe.yaml": "extends: base.yaml\ngrading: {verifier: 'check:check'}",
+        "plain.jinja": "{{ messages[-1].content }}",
+        "mine.py": "from pppo_megatron.methods import PPPO\nimport helper\n"
+        "class Mine(PPPO):\n    def metrics(self, groups):\n        return {'mine': helper.NUMBER}",
+        "check.py": "def check(question, response, gold):\n"
+        "    import helper\n    return {'score': gold in response[-9:], 'mine': helper.NUMBER}",
+        "helper.py": "NUMBER = 7",
+    }
+    (tmp_path / "my laptop").mkdir()
+    monkeypatch.chdir(tmp_path / "my laptop")
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    for name, text in files.items():
+        Path(name).write_text(text)
+    words = ["recipe.yaml", *small_run[1:], "validation.size=0"]
+    launch = Queued(pppo, over_ssh(sbatch=["hold"]), *words, "steps=1")
+    Path("helper.py").write_text("NUMBER = 80")
+    shell("scontrol", "release", launch.job())
+    status, out, err = launch.ask("logs", "--follow")
+    assert status == 0, out + err
+
+    launch = Queued(pppo, site(sbatch=["hold"]), *words, "steps=2")  # resumes, from a copy with another path
+    Path("helper.py").write_text("NUMBER = 900")
+    shell("scontrol", "release", launch.job())
+    status, out, err = launch.ask("logs", "--follow")
+    assert status == 0, out + err
+    lines = map(json.loads, (tmp_path / "run" / "metrics.jsonl").read_text().splitlines())
+    assert [(line["mine"], line["verifier/mine"]) for line in lines] == [(7, 7), (80, 80)]
+
+
+def test_conversion_over_ssh(pppo, over_ssh, toy_task, tmp_path):
+    cluster = over_ssh()
     status, out, err = pppo("launch", "convert", toy_task / "model", tmp_path / ODD, cluster)
     assert status == 0, out + err
     assert (tmp_path / ODD / "pppo.json").exists()

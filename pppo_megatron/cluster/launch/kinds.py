@@ -1,56 +1,75 @@
 """Training, evaluation and conversion, each as work for a cluster."""
 
 import json
+import os
 from pathlib import Path
 
 import torch
-import yaml
 
 from pppo_megatron.cluster.launch.settings import Cluster
 from pppo_megatron.cluster.launch.work import Work, place, sglang_python
+from pppo_megatron.cluster.plan.memory import Footprint
 from pppo_megatron.cluster.plan.plan import plan_text
-from pppo_megatron.cluster.plan.shapes import model_config
-from pppo_megatron.config import Config, EvalConfig, ProbeConfig
+from pppo_megatron.cluster.plan.shapes import Shape, model_config
+from pppo_megatron.cluster.plan.timing import step_seconds
+from pppo_megatron.config import Config, EvalConfig, ProbeConfig, make_config
 from pppo_megatron.errors import InputError
 from pppo_megatron.evaluation.evaluation import Subject
-from pppo_megatron.inputs import read_inputs
 from pppo_megatron.model.layout import check_layout
 from pppo_megatron.model.source import model_folder, read_config
-from pppo_megatron.parsing import load_settings
+from pppo_megatron.parsing import flatten
+from pppo_megatron.rewards.pool import Grader
 from pppo_megatron.rollout.settings import RolloutSettings
+from pppo_megatron.start import find_start
 from pppo_megatron.training.convert import refuse_if_taken
 from pppo_megatron.training.folder import RunFolder
 from pppo_megatron.world import World
 
 
 def training(config: Config, cluster: Cluster | None) -> Work:
-    """With no cluster, `pppo train` fits the run to this machine by itself."""
-    parallel, folder = config.parallel, RunFolder(config.output_dir)
+    """`pppo train`. With no cluster, it fits the run to this machine by itself."""
+    folder = RunFolder(config.output_dir)
     gpus = cluster.gpus_per_node if cluster else 0
-    ranks, data = parallel.ranks(gpus), parallel.copies(gpus)
-    check_layout(parallel, model_config(config), ranks)
+    ranks = config.parallel.ranks(gpus)
+    check_layout(config.parallel, model_config(config), ranks)
     task = place(["train"], config.rollout, ranks, folder.path, cluster)
     task.last_checkpoint = folder.checkpoint(config.steps).absolute()
-    changes = sglang_python(config.rollout, cluster) + [f"parallel.data={data}"] * bool(cluster)
-    config = load_settings(Config, changes, config.model_dump(mode="json"))
+    changes = sglang_python(config.rollout, cluster)
+    if cluster:
+        changes.append(f"parallel.data={config.parallel.copies(gpus)}")
+    config = make_config(config.model_dump(mode="json"), changes)
 
     def stage() -> None:
-        folder.saved_progress(config)
-        read_inputs(config, ranks)
+        if cluster and cluster.image:  # a verifier may need packages that only the image has
+            find_start(config, ranks)
+        else:
+            with Grader(config.grading) as grader:
+                find_start(config, ranks, grader)
 
     try:
         plan = plan_text(config)
     except InputError as error:  # the estimates are for H100s, and the cluster may have others
         plan = f"On nodes of 8 H100s this would be refused: {error}"
-    sources = [config.model.path, config.data.train, *_other_sources(config)]
-    settings = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
-    return Work(folder.path.name, task, sources, folder.path, stage, folder.checkpoints, plan, settings)
+    else:
+        if cluster:
+            _check_time_limit(config, cluster)
+    sources = [config.model.path, *config.data.sources, *config.evaluation.benchmarks]
+    if config.validation.data:
+        sources += config.data.for_sources(config.validation.data).sources
+    settings = dict(flatten(config.model_dump(mode="json")))
+    work = Work(folder.path.name, task, sources, folder.path, stage, folder.checkpoints, plan, settings)
+    if cluster:
+        work.take_along("algorithm.name", config.algorithm.name)
+        work.take_along("grading.verifier", config.grading.user_verifier)
+    return work
 
 
 def evaluation(words: list[str], named: str, config: EvalConfig, cluster: Cluster | None) -> Work:
-    """Also a probe. `words` are the command's, and `named` is its model, which may be a run's folder."""
-    finisher = config.probe.finisher if isinstance(config, ProbeConfig) else None
-    models, output = [config.model.path, *filter(None, [finisher])], Path(config.output_dir).expanduser()
+    """`pppo eval` or `pppo probe`. `words` are the command's, and `named` is its model or run folder."""
+    models = [config.model.path]
+    if isinstance(config, ProbeConfig) and config.probe.finisher:
+        models.append(config.probe.finisher)
+    output = Path(config.output_dir).expanduser()
     ranks = cluster.gpus_per_node if cluster and config.rollout.engine == "embedded" else 1
     benchmarks = f"evaluation.benchmarks={json.dumps(config.evaluation.benchmarks, ensure_ascii=False)}"
     words = [*words, benchmarks, *sglang_python(config.rollout, cluster)]  # exactly those that are staged
@@ -60,12 +79,19 @@ def evaluation(words: list[str], named: str, config: EvalConfig, cluster: Cluste
         for model in models:
             Subject(model, config, World(torch.device("cpu")))
 
-    sources = list(dict.fromkeys([named, *models, *_other_sources(config)]))
-    return Work(words[0], task, sources, output, stage, output / "samples")
+    sources = list(dict.fromkeys([named, *models, *config.evaluation.benchmarks]))
+    for word in words:  # a recipe holds a template's text, but these words still name its file
+        key, _, value = word.partition("=")
+        if key == "data.chat_template" and os.path.isfile(os.path.expanduser(value)):
+            sources.append(value)
+    work = Work(words[0], task, sources, output, stage, output / "samples")
+    if cluster:
+        work.take_along("grading.verifier", config.grading.user_verifier)
+    return work
 
 
 def conversion(words: list[str], source: str, folder: str, cluster: Cluster | None) -> Work:
-    """It needs no GPU, but asks for one, as a cluster file may give CPUs and memory by the GPU."""
+    """`pppo convert`. It needs no GPU, but asks for one, as a cluster file may give CPUs and memory by the GPU."""
     target = Path(folder).expanduser()
 
     def stage() -> None:
@@ -76,6 +102,13 @@ def conversion(words: list[str], source: str, folder: str, cluster: Cluster | No
     return Work("convert", task, [source], target.parent, stage)
 
 
-def _other_sources(config: Config | EvalConfig) -> list[str]:
-    verifier = (config.grading.verifier or "").rpartition(":")[0]
-    return [*config.evaluation.benchmarks, *[verifier] * verifier.endswith(".py")]
+def _check_time_limit(config: Config, cluster: Cluster) -> None:
+    """Work is saved only between steps, so jobs that are shorter than one would never get anywhere."""
+    footprint = Footprint(config, Shape.of(model_config(config)))
+    seconds = max(sum(step_seconds(footprint, eta).values()) for eta in config.algorithm.method.etas)
+    if seconds > cluster.time_limit_seconds:
+        raise InputError(
+            f"the cluster's time_limit of {cluster.time_limit} is shorter than one step, which `pppo plan` puts at "
+            f"{seconds / 60:,.1f} minutes on H100s: raise the limit, give the run more GPUs, or lower "
+            "rollout.questions_per_step or rollout.max_response_tokens"
+        )

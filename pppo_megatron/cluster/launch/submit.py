@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import nemo_run as run
+import yaml
 from invoke.exceptions import UnexpectedExit
 from torchx.specs.api import is_terminal
 
@@ -146,9 +147,16 @@ def _check_plain(path: Path, problem: str, fix: str) -> None:
 def _write(work: Work, folder: Path, python: str, redirection: str = "") -> None:
     """With a copy of the code as it is now, so that later edits never reach a job that is still in the queue."""
     shutil.copytree(PACKAGE, folder / "code" / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
-    (folder / TASK).write_text(work.task.model_dump_json(indent=1), encoding="utf-8")
+    work.user_files.write(folder / "user")
+    copied = {key: f"{folder}/user/{reference}" for key, reference in work.copied_code.items()}
+    task = work.task.model_copy(deep=True)
     if work.settings:
-        (folder / SETTINGS).write_text(work.settings, encoding="utf-8")
+        (folder / SETTINGS).write_text(
+            yaml.safe_dump(work.settings | copied, sort_keys=False), encoding="utf-8"
+        )
+    else:
+        task.arguments += [f"{key}={reference}" for key, reference in copied.items()]
+    (folder / TASK).write_text(task.model_dump_json(indent=1), encoding="utf-8")
     if work.progress:
         (folder / "progress").symlink_to(work.progress.absolute())
     (folder / LOG).touch()

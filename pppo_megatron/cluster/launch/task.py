@@ -14,6 +14,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from pppo_megatron import cli
+from pppo_megatron.errors import NoProgress
 
 SETTINGS = "settings.yaml"
 TASK = "task.json"
@@ -56,7 +57,12 @@ def run(task: Task, folder: Path) -> int:
     arguments = task.arguments
     if task.last_checkpoint:
         arguments = [*arguments, str(folder / SETTINGS), f"deadline={env.get('PPPO_DEADLINE', 'null')}"]
-    status = cli.main(arguments)
+
+    def end_the_chain_if_hopeless(error: Exception) -> None:
+        if isinstance(error, NoProgress):
+            (folder / "no-progress").touch()
+
+    status = cli.main(arguments, on_error=end_the_chain_if_hopeless)
     if status == rank == 0 and (task.last_checkpoint is None or task.last_checkpoint.exists()):
         (folder / "finished").touch()
     return status

@@ -1,24 +1,29 @@
 """What a launch is to run, on how many nodes, and what must be checked and fetched before it is queued."""
 
+import glob
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pppo_megatron.cluster.launch.settings import Cluster
 from pppo_megatron.cluster.launch.task import Task
+from pppo_megatron.cluster.launch.user_files import UserFiles, is_loose_file
 from pppo_megatron.errors import InputError
 from pppo_megatron.rollout.settings import RolloutSettings
 from pppo_megatron.rollout.sglang.plan import assign_gpus, find_python
 
 
-@dataclass(frozen=True)
+@dataclass
 class Work:
+    """One command of `pppo`, ready to be queued."""
+
     name: str
     task: Task
     sources: list[str]
-    """The files, folders and Hub ids that it reads."""
+    """The files, folders, globs and Hub ids that it reads."""
     output: Path
     """The folder that it writes in."""
     stage: Callable[[], object]
@@ -26,29 +31,53 @@ class Work:
     progress: Path | None = None
     """A folder whose files change when work is saved."""
     plan: str = ""
-    settings: str = ""
+    settings: dict[str, Any] | None = None
+    """A training run's, by dotted key. Other commands have theirs among the task's arguments."""
+    user_files: UserFiles = field(default_factory=UserFiles)
+    copied_code: dict[str, str] = field(default_factory=dict)
+    """For each setting that names code in `user_files`, its reference within their copy."""
+
+    def take_along(self, key: str, reference: str | None) -> None:
+        """Let the jobs find the code that the setting `key` names, if it is the user's."""
+        if not reference or ":" not in reference:
+            return
+        module = reference.rpartition(":")[0]
+        if is_loose_file(reference):
+            self.copied_code[key] = self.user_files.add(reference)
+        elif module.endswith(".py"):
+            raise InputError(f"{key}: cannot load {module}: No such file")
+        elif os.path.isdir(package := module.partition(".")[0]):  # in the working folder, where it is read
+            self.sources.append(package)
 
     @property
     def absent(self) -> list[str]:
         """Sources that have to be downloaded or generated."""
-        return [source for source in self.sources if not os.path.exists(os.path.expanduser(source))]
+        return [source for source in self.sources if not _local_paths(source)]
 
     @property
     def paths(self) -> list[Path]:
         """All that the nodes must see."""
-        named = [self.output, *(Path(s).expanduser() for s in self.sources if s not in self.absent)]
-        # The files of a model in the Hub's cache are links to another folder.
-        linked = [file.resolve().parent for path in named[1:] for file in path.glob("*") if file.is_symlink()]
-        caches = map(Path, hub_caches().values()) if self.absent else []
-        return [
-            *named,
-            *linked,
-            *caches,
-            *([] if all(path.is_absolute() for path in named) else [self.task.cwd]),
-        ]
+        inputs = [path for source in self.sources for path in _local_paths(source)]
+        paths = [self.output, *inputs]
+        if not all(path.is_absolute() for path in paths):
+            paths.append(self.task.cwd)
+        for path in inputs:  # the files of a model in the Hub's cache are links to another folder
+            paths += [file.resolve().parent for file in path.glob("*") if file.is_symlink()]
+        if self.absent:
+            paths += map(Path, hub_caches().values())
+        return paths + [target.parent for target in self.user_files.links.values()]
+
+
+def _local_paths(source: str) -> list[Path]:
+    """The file or folder of that name, or the folders that hold a glob's matches."""
+    name = os.path.expanduser(source)
+    if os.path.exists(name):
+        return [Path(name)]
+    return sorted({Path(match).parent for match in glob.glob(name, recursive=True)})
 
 
 def hub_caches() -> dict[str, str]:
+    """The folders that downloads go to here, by the variable that names each."""
     from datasets.config import HF_DATASETS_CACHE
     from huggingface_hub.constants import HF_HUB_CACHE
 
