@@ -11,6 +11,7 @@ import subprocess
 import sys
 import types
 from collections import Counter
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -28,6 +29,7 @@ signed char gpus = 0;
 signed char _ZN3c104cuda12device_countEv(void) { return gpus; }
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { *active = 1; return 0; }
 """
+HOST_READS = (torch.Tensor.__float__, torch.Tensor.__bool__, torch.Tensor.item, torch.Tensor.tolist)
 calls = Counter()
 """The names of the operators and Triton kernels that have run, and of each kind of copy between devices."""
 
@@ -70,13 +72,50 @@ def _launch(kernel, *arguments, grid, warmup, **keywords):
     calls[kernel.__name__] += 1
 
 
+class _Graph:
+    """Stands in for a CUDA graph and for a stream. While one is captured, the host may not touch tensors."""
+
+    capturing = False
+
+    def __init__(self, *_):
+        pass
+
+    def wait_stream(self, _):
+        pass
+
+    def pool(self):
+        return "pool"
+
+    def replay(self):
+        calls["replay"] += 1
+
+    @contextmanager
+    def capture(self, *_, **__):
+        _Graph.capturing = True
+        try:
+            yield
+        finally:
+            _Graph.capturing = False
+
+
+def _forbid_in_a_graph(what):
+    if _Graph.capturing:
+        raise RuntimeError(f"{what} while a CUDA graph is being captured")
+
+
 class _InventedValues(TorchFunctionMode):
     """Every number that the host reads is 1, and every condition false."""
 
     def __torch_function__(self, function, _, arguments=(), keywords=None):
         keywords = dict(keywords or {})
+        if function in HOST_READS and arguments[0].is_cuda:
+            _forbid_in_a_graph(f"{function.__name__} reads the device")
         if isinstance(keywords.get("device"), int) or str(keywords.get("device")) == "cuda":
             keywords["device"] = GPU
+        if (
+            function is torch.nn.functional.scaled_dot_product_attention
+        ):  # it asks the driver which kernel fits
+            return torch._scaled_dot_product_attention_math(*arguments, **keywords)[0]
         if function is torch.Tensor.cuda:
             return arguments[0].to(GPU)
         if function in (torch.Tensor.__float__, torch.Tensor.item):
@@ -115,7 +154,10 @@ class _Operators(TorchDispatchMode):
         name = operator.overloadpacket.__name__
         calls[name] += 1
         if name == "copy_" and arguments[0].device != arguments[1].device:
+            _forbid_in_a_graph("a copy between devices")
             calls[f"copy to {arguments[0].device.type}"] += arguments[0].nbytes
+        if name == "_to_copy" and (keywords or {}).get("device") not in (None, arguments[0].device):
+            _forbid_in_a_graph("a copy between devices")
         if operator.namespace == "c10d":
             _require_gpu(name, arguments)
             if not all(value.is_contiguous() for value in tree_leaves(arguments) if torch.is_tensor(value)):
@@ -152,6 +194,10 @@ def _stand_in_for_cuda():
         "is_current_stream_capturing": lambda: False,
         "get_device_capability": lambda *_: (9, 0),
         "get_device_properties": lambda *_: H100,
+        "CUDAGraph": _Graph,
+        "Stream": _Graph,
+        "graph": _Graph.capture,
+        "stream": lambda _: nullcontext(),
         "get_rng_state": lambda *_, **__: rng_state,
     }
     stand_ins |= dict.fromkeys(["_lazy_init", "synchronize", "manual_seed"], nothing)

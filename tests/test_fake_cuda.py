@@ -14,6 +14,10 @@ from pppo_megatron.config import load_config
 from pppo_megatron.methods.objective import clipped_objective
 from pppo_megatron.model import packing
 from pppo_megatron.model.build import build_model, start_parallel
+from pppo_megatron.rollout.embedded import graphs
+from pppo_megatron.rollout.embedded.engine import EmbeddedEngine
+from pppo_megatron.rollout.engine import STOCK, Decoding, Sampling
+from pppo_megatron.rollout.handover import hand_over, sample_family
 from pppo_megatron.training.trainer import Trainer
 from pppo_megatron.types import Row
 from pppo_megatron.world import World
@@ -84,3 +88,37 @@ def check_updates():
 
 def test_an_update_and_an_offload(tmp_path):
     fake_cuda.run(check_updates, tmp_path)
+
+
+def check_decoding():
+    config, hf = recipe("qwen3-4b", "parallel.tensor=1", "parallel.data=1")
+    trainer = make_trainer(config, hf)
+
+    def sample(decoding, sampling):
+        engine = EmbeddedEngine(
+            config.rollout.embedded, hf, torch.bfloat16, [0], 11_800, World(GPU), decoding
+        )
+        engine.sleep()
+        hand_over(engine, trainer.weights())
+        calls.clear()
+        samples = sample_family(engine, [1] * 150, 8, sampling)
+        engine.close()
+        return samples
+
+    for decoding, sampling in [(STOCK, Sampling(0.6, 0.95, 20)), (Decoding(3, "fp8"), Sampling())]:
+        assert [len(each.tokens) for each in sample(decoding, sampling)] == [8, 8, 4, 4, 4, 4]
+        assert calls["replay"] >= 3, calls
+
+    draw = graphs.draw
+    plants = {
+        "device": lambda logits, uniforms, sampling: draw(logits, torch.ones(uniforms.shape), sampling),
+        "being captured": lambda logits, *rest: draw(logits - logits.max().item(), *rest),
+    }
+    for complaint, planted in plants.items():
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(RuntimeError, match=complaint):
+            patch.setattr(graphs, "draw", planted)
+            sample(STOCK, Sampling())
+
+
+def test_the_embedded_engine_from_prefill_to_replayed_graphs(tmp_path):
+    fake_cuda.run(check_decoding, tmp_path)
