@@ -2,74 +2,48 @@
 
     python tools/bench/cluster.py qwen3-4b [key=value ...]
 
-The peer has stock SGLang servers, samples all outputs before any continuation, and trains on whole masked
-outputs. It keeps our routing, which sends a continuation to the server that has its prefix cached, and our weight
-sync. Ours has shared reads on. Both start from the same weights and questions; starting is not timed.
+The peer decodes with stock SGLang, and trains on whole outputs with their suffixes masked. In all else it is ours:
+it starts continuations as their outputs end, sends them to the server that has the prefix cached, and has our fused
+head and weight sync. Both start from the same weights and questions. The second step is timed, as the first
+compiles kernels. Each run ends with a checkpoint in TMPDIR, which is removed.
 """
 
-import json
 import tempfile
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import measure
-import torch
-from masked import masked_update
+import numpy as np
+import yaml
 
-from pppo_megatron import loop
-from pppo_megatron.config import Config, load_config
-from pppo_megatron.console import start_logging
-from pppo_megatron.ranks import local_ranks, run_ranks
-from pppo_megatron.rollout.engine import Request, Sample
-from pppo_megatron.run import Run
-from pppo_megatron.world import World
+import pppo_megatron
+from pppo_megatron.methods import PPPO
+from pppo_megatron.types import Group, Row
+
+STOCK = {"rollout.drafts": 0, "rollout.kv_dtype": "auto", "rollout.sglang.shared_reads": False}
 
 
-@dataclass
-class TwoPhases:
-    """Around an engine: holds every continuation back until the last output has ended."""
+class MaskedPPPO(PPPO):
+    """The same gradient, from rows that go on to each output's end."""
 
-    engine: Any
-    outputs: int = 0
-    held: list[Request] = field(default_factory=list)
-    parents: list[Sample] = field(default_factory=list)
-
-    def share(self, count: int) -> range:
-        return self.engine.share(count)
-
-    def submit(self, request: Request) -> None:
-        if request.parent:
-            self.held.append(request)
-        else:
-            self.outputs += request.n
-            self.engine.submit(request)
-
-    def release(self, sample: Sample) -> None:
-        self.parents.append(sample)
-
-    def poll(self) -> list[Sample]:
-        while self.held and not self.outputs:
-            self.engine.submit(self.held.pop(0))
-        while self.parents and not self.outputs:
-            self.engine.release(self.parents.pop())
-        samples = self.engine.poll()
-        self.outputs -= sum(sample.request.parent is None for sample in samples)
-        return samples
+    def rows(self, groups: list[Group]) -> list[Row]:
+        rows = []
+        for group, masks in zip(groups, self.token_masks(groups), strict=True):
+            for output, mask in zip(group.outputs, masks, strict=True):
+                terms = {
+                    "advantage": output.advantage * mask,
+                    "mask": mask,
+                    "weight": 1 / (len(groups) * self.normaliser(group, output)),
+                    "sampled": np.array(output.log_probs),
+                }
+                rows.append(Row(group.prompt.ids, output.ids, terms))
+        return rows
 
 
-def one_step(world: World, config: Config, peer: bool) -> None:
-    with ExitStack() as stack:
-        run = Run(config, world, stack)
-        if peer:
-            stack.enter_context(patch.object(run.sampler, "engine", TwoPhases(run.engine)))
-            stack.enter_context(patch.object(loop, "learn", lambda *inputs: masked_update(*inputs[:3])))
-        seconds, (groups, metrics) = measure.timed(lambda: loop.step(run))
-        samples = sum(1 + len(output.continuations) for group in groups for output in group.outputs)
-        result = metrics | run.clock.take() | {"seconds": seconds, "samples": samples}
-        world.lead(lambda: Path(config.output_dir, "result.json").write_text(json.dumps(result)))
+def second_step(recipe: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """The line that it logs."""
+    with tempfile.TemporaryDirectory() as folder:
+        fixed = {"rollout.engine": "sglang", "steps": 2, "validation.size": 0, "output_dir": f"{folder}/run"}
+        return pppo_megatron.train(recipe, settings | fixed).metrics[-1]
 
 
 def main() -> None:
@@ -77,30 +51,21 @@ def main() -> None:
     parser.add_argument("recipe")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     arguments = parser.parse_args()
-    start_logging()
-    results = []
-    for peer in (False, True):
-        with tempfile.TemporaryDirectory() as folder:
-            settings = [
-                "rollout.engine=sglang",
-                f"rollout.sglang.shared_reads={not peer}",
-                f"output_dir={folder}",
-            ]
-            config = load_config(arguments.recipe, arguments.overrides + settings)
-            ranks = local_ranks(config.parallel, torch.cuda.device_count())
-            run_ranks(lambda: ranks, one_step, config, peer)  # noqa: B023 (it is called at once)
-            results.append(json.loads(Path(folder, "result.json").read_text()))
-    ours, theirs = results
-    if (
-        ours["samples"] != theirs["samples"]
-        or not 0.9 < ours["decoded_tokens"] / theirs["decoded_tokens"] < 1.1
-    ):
-        raise SystemExit(f"the two sampled too unequally to compare: {results}")
+    settings = {}
+    for override in arguments.overrides:
+        key, _, value = override.partition("=")
+        settings[key] = yaml.safe_load(value)
+    ours = second_step(arguments.recipe, settings)
+    peer = second_step(arguments.recipe, settings | STOCK | {"algorithm.name": f"{__file__}:MaskedPPPO"})
+    if not 0.9 < ours["decoded_tokens"] / peer["decoded_tokens"] < 1.1:
+        raise SystemExit(f"the two sampled too unequally to compare: {ours} and {peer}")
     measure.header("system", "seconds", "sampling", "training", "sync", "decoded tokens", "over ours")
-    for name, result in zip(("ours", "two phases, masked loss"), results, strict=True):
-        times = (f"{result[f'{phase}seconds']:.1f}" for phase in ("", "sample_", "train_", "sync_"))
-        measure.row(name, *times, result["decoded_tokens"], f"{result['seconds'] / ours['seconds']:.2f}×")
-    measure.verdict(theirs["seconds"] / ours["seconds"])
+    for name, line in {"ours": ours, "stock decoding, masked loss": peer}.items():
+        times = [f"{line[f'{phase}_seconds']:.1f}" for phase in ("step", "sample", "train", "sync")]
+        measure.row(
+            name, *times, line["decoded_tokens"], f"{line['step_seconds'] / ours['step_seconds']:.2f}×"
+        )
+    measure.verdict(peer["step_seconds"] / ours["step_seconds"])
 
 
 if __name__ == "__main__":
