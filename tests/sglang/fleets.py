@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from tiny import END, log_probs
 
 from pppo_megatron.errors import InputError
-from pppo_megatron.rollout.engine import Request, Sampling
+from pppo_megatron.rollout.engine import STOCK, Request, Sampling
 from pppo_megatron.rollout.sglang.engine import SglangEngine
 from pppo_megatron.rollout.sglang.plan import find_python
 from pppo_megatron.rollout.sglang.settings import SglangSettings
@@ -47,25 +47,25 @@ def saved(model, folder):
 
 
 @contextmanager
-def started(model, folder, **settings):
+def started(model, folder, decoding=STOCK, **settings):
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder / "model")
     settings = SglangSettings(**{"bucket_megabytes": 0.05} | settings)
     with closing(
-        SglangEngine(settings, folder / "model", model.dtype, [END], CONTEXT, CPU, folder)
+        SglangEngine(settings, folder / "model", model.dtype, [END], CONTEXT, CPU, folder, decoding)
     ) as engine:
         yield engine
 
 
 @contextmanager
-def attached(owner, model, folder, count=None, **settings):
+def attached(owner, model, folder, count=None, decoding=STOCK, **settings):
     """A second engine that is given only the addresses and keys of the first one's servers."""
     servers = owner.fleet.servers[:count]
     keys = {"SGLANG_API_KEY": servers[0].user_key, "SGLANG_ADMIN_API_KEY": servers[0].admin_key}
     given = {"urls": [server.url for server in servers], "tensor_parallel": owner.settings.tensor_parallel}
     with (
         patch.dict(os.environ, keys),
-        started(model, folder, placement="disaggregated", **given | settings) as engine,
+        started(model, folder, decoding, placement="disaggregated", **given | settings) as engine,
     ):
         yield engine
 

@@ -17,7 +17,7 @@ from pppo_megatron.errors import InputError, RunError
 from pppo_megatron.rollout.sglang.checksums import Hasher, shards
 from pppo_megatron.rollout.sglang.engine import prepare_process
 from pppo_megatron.rollout.sglang.node import ServerProcess
-from pppo_megatron.rollout.sglang.plan import Plan, assign_gpus, leader_host, plan_path, server_flags
+from pppo_megatron.rollout.sglang.plan import FleetSetup, assign_gpus, leader_host, setup_path
 from pppo_megatron.rollout.sglang.routes import buckets, refuse_shared_gpus
 from pppo_megatron.rollout.sglang.server import Server
 from pppo_megatron.rollout.sglang.settings import SglangSettings
@@ -41,6 +41,9 @@ def restored_environment():
         (APART | {"urls": ["127.0.0.1:1"]}, "pattern"),
         (APART | {"urls": ["http://127.0.0.1:1"] * 2}, "twice"),
         ({"flags": ["--admin-api-key=x"]}, "take no key"),
+        ({"flags": ["--speculative-algorithm", "NGRAM"]}, "rollout.drafts"),
+        ({"flags": ["--speculative-accept-threshold-single=0.5"]}, "rollout.drafts"),
+        ({"flags": ["--kv-cache-dtype=fp8_e4m3"]}, "rollout.kv_dtype"),
     ],
 )
 def test_impossible_settings_are_refused(settings, cause):
@@ -66,13 +69,13 @@ def test_servers_get_the_trainers_gpus_or_the_rest():
 
 def test_a_gpu_server_sees_its_own_gpus_and_none_of_torchruns_variables(tmp_path):
     inherited = {"RANK": "3", "TORCHELASTIC_USE_AGENT_STORE": "True", "PYTORCH_CUDA_ALLOC_CONF": "x"}
+    inherited["SGLANG_RETURN_ORIGINAL_LOGPROB"] = "1"
     os.environ.update(inherited, CUDA_VISIBLE_DEVICES="4,5,6,7")
-    plan = Plan(settings=SglangSettings(), python=sys.executable, flags=[], cuda=True, leader=("", 0))
-    server = ServerProcess(plan, "127.0.0.1", range(2, 4))
+    setup = FleetSetup(settings=SglangSettings(), python=sys.executable, cuda=True, leader=("", 0))
+    server = ServerProcess(setup, "127.0.0.1", range(2, 4))
     with server.reservation:
-        environment = server.environment(tmp_path)
+        environment = server.environment(tmp_path, [])
     assert environment["CUDA_VISIBLE_DEVICES"] == "6,7" and not inherited.keys() & environment.keys()
-    assert "--enable-memory-saver" in server_flags(plan.settings, tmp_path, "bfloat16", 9, cuda=True)
 
 
 def test_cuda_ipc_with_expandable_segments_is_refused():
@@ -110,7 +113,7 @@ def test_a_node_that_never_calls_in_stops_the_run(tmp_path):
     settings = APART | {"nodes": 2, "start_seconds": 0.5, "python": sys.executable}
     with started(tiny_model(), tmp_path, **settings) as engine, pytest.raises(RunError, match="only 0 of"):
         sync(engine, {})
-    assert not plan_path(tmp_path).exists()
+    assert not setup_path(tmp_path).exists()
 
 
 def test_gpu_ranks_that_outnumber_the_kv_heads_share_them_in_runs():

@@ -2,12 +2,12 @@
 
 import asyncio
 import gc
+import logging
 import os
 import resource
 import socket
 from collections.abc import Awaitable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,11 +16,12 @@ from pppo_megatron.errors import InputError, RunError
 from pppo_megatron.rollout.engine import STOCK, Decoding, NamedTensors, Request, Sample, check_request
 from pppo_megatron.rollout.sglang import node, roster, routes
 from pppo_megatron.rollout.sglang.background import Background
-from pppo_megatron.rollout.sglang.checksums import Checksums, Hasher, mismatches
 from pppo_megatron.rollout.sglang.fleet import Fleet
+from pppo_megatron.rollout.sglang.generate import Generator
+from pppo_megatron.rollout.sglang.levers import Levers, check_attached
 from pppo_megatron.rollout.sglang.model_config import server_config
 from pppo_megatron.rollout.sglang.plan import (
-    Plan,
+    FleetSetup,
     find_python,
     is_loopback,
     leader_host,
@@ -30,7 +31,10 @@ from pppo_megatron.rollout.sglang.plan import (
 from pppo_megatron.rollout.sglang.scheduler import Scheduler
 from pppo_megatron.rollout.sglang.server import Server
 from pppo_megatron.rollout.sglang.settings import SglangSettings
+from pppo_megatron.rollout.sglang.sync import WeightSync
 from pppo_megatron.world import World
+
+logger = logging.getLogger(__name__)
 
 
 class SglangEngine:
@@ -48,25 +52,35 @@ class SglangEngine:
         work_dir: Path,
         decoding: Decoding = STOCK,
     ) -> None:
+        self.settings = settings
+        self.context = context
+        self.world = world
         self.decoding = decoding
-        self.levers: list[str] = []
-        self.settings, self.dtype, self.context, self.world = settings, dtype, context, world
         self.config = server_config(model_dir)
         self.cuda = world.device.type == "cuda"
         self.shares_gpus = self.cuda and settings.colocated
-        self.unanswered, self.loaded, self.closed = 0, False, False
+        self.start_with = Levers() if settings.urls else Levers.choose(settings, decoding, self.cuda)
+        self.levers = self.start_with.names
+        """From the first `load_weights` on, those that the servers report."""
+        self.unanswered = 0
+        self.loaded = False
+        self.closed = False
         self.homes: dict[Sample, Server] = {}
+        """Where each kept sample ran."""
+
         host = leader_host(settings, world)
         prepare_process(settings, host, self.cuda)
+        work_dir = work_dir.absolute()
         self.background = Background()
         self.fleet = Fleet(settings, str(dtype).removeprefix("torch."), context)
-        self.scheduler = Scheduler(self.fleet, end_ids)
-        parts, work_dir = (self.fleet, self.background, world), work_dir.absolute()
+        self.scheduler = Scheduler(Generator(self.fleet, end_ids, decoding))
+        parts = self.fleet, self.background, world
         self.route: routes.Route = {
             "shared": routes.Shared(*parts),
             "broadcast": routes.Broadcast(*parts, host),
             "disk": routes.Disk(*parts, work_dir / "sglang" / "weights"),
         }[settings.route]
+        self.sync = WeightSync(self.route, dtype, self.config["num_key_value_heads"])
         try:
             self.starting = self._start(host, end_ids, work_dir)
         except BaseException:
@@ -111,22 +125,12 @@ class SglangEngine:
         self._await_start()
         self._wait_for_trainer_memory()
         self.background.run(self._prepare_load())
-        self.route.begin()
-        kv_heads = self.config.get("num_key_value_heads") or self.config["num_attention_heads"]
-        hasher = Hasher(self.settings.tensor_parallel, kv_heads, self.world.rank, self.world.size)
-        for bucket in routes.buckets(tensors, self.dtype, self.settings.bucket_megabytes * 2**20):
-            self.route.send(bucket)
-            for name, tensor in bucket.items():
-                hasher.add(name, tensor)
-        expected = {
-            name: sums for share in self.world.gather(hasher.result()) for name, sums in share.items()
-        }
-        commit = partial(self._commit, expected, str(version))
-        self.background.run(self.fleet.each(commit))
+        self.sync.load(tensors, str(version))
         if self.world.leads and not self.fleet.up:
             raise self.fleet.lost()
         self.loaded = True
-        self.fleet.reload = commit if self.settings.route == "disk" else None
+        reported = [name for server in self.fleet.up for name in server.levers.names]
+        self.levers = self.world.broadcast(list(dict.fromkeys(reported)))
         self.world.barrier()
 
     def wake(self) -> None:
@@ -136,7 +140,8 @@ class SglangEngine:
 
     def close(self) -> None:
         if not self.closed:
-            self.closed, self.fleet.on_change = True, lambda: None
+            self.closed = True
+            self.fleet.on_change = lambda: None
             self.background.cancel_all()
             self.route.close()
             self.background.run(self.fleet.close())
@@ -144,38 +149,58 @@ class SglangEngine:
 
     def _start(self, host: str, end_ids: list[int], work_dir: Path) -> list[Future]:
         """Begin to bring up the fleet and, on a node's first rank, that node's servers."""
-        settings, world = self.settings, self.world
+        settings = self.settings
+        world = self.world
+        starting = []
         if settings.urls:
-            return (
-                [self.background.start(self._open(roster.attached_servers(settings.urls)))]
-                if world.leads
-                else []
-            )
+            if world.leads:
+                starting.append(self.background.start(self._open(roster.attached_servers(settings.urls))))
+            return starting
+
         python = find_python(settings, self.cuda)
         placement = [] if settings.nodes else node.node_gpus(settings, self.cuda, world.local_size)
-        starting, plan = [], None
+        setup = None
         if world.leads:
             model = write_model_folder(work_dir / "sglang" / "model", self.config, end_ids)
-            flags = server_flags(settings, model, self.fleet.dtype, self.context, self.cuda)
+
+            def flags() -> list[str]:
+                dtype = self.fleet.dtype
+                return server_flags(settings, model, dtype, self.context, self.cuda, self.start_with)
+
             listener = socket.create_server((host, 0))
-            plan = Plan(
-                settings=settings, python=python, flags=flags, cuda=self.cuda, leader=listener.getsockname()
+            setup = FleetSetup(
+                settings=settings, python=python, cuda=self.cuda, leader=listener.getsockname()
             )
             nodes = settings.nodes or world.size // world.local_size
-            starting.append(
-                self.background.start(self._open(roster.offered_servers(plan, listener, nodes, work_dir)))
-            )
-        if (plan := world.broadcast(plan)) and placement and world.local_rank == 0:
-            starting.append(self.background.start(node.supervise(plan, placement, world.rank)))
+            offered = roster.offered_servers(setup, flags, listener, nodes, work_dir)
+            starting.append(self.background.start(self._open(offered)))
+        setup = world.broadcast(setup)
+        assert setup
+        if placement and world.local_rank == 0:
+            starting.append(self.background.start(node.supervise(setup, placement, world.rank)))
         return starting
 
-    async def _open(self, servers: Awaitable[list[Server]]) -> None:
-        await self.fleet.open(await servers)
-        self.watchers = [asyncio.create_task(self.scheduler.watch(server)) for server in self.fleet.servers]
+    async def _open(self, finding: Awaitable[list[Server]]) -> None:
+        """A kernel that does not compile, or a missing plug-in, shows when a server starts. Then go without."""
+        servers = await finding
+        try:
+            await self.fleet.open(servers)
+        except RunError as error:
+            if not self.start_with.names:
+                raise
+            levers = " and ".join(self.start_with.names)
+            logger.warning("With %s, %s\nTrying again with stock decoding.", levers, error)
+            self.start_with = Levers()
+            await self.fleet.open(servers)
+        if self.settings.urls:
+            for server in servers:
+                check_attached(str(server), server.levers, self.decoding)
+        self.watchers = [asyncio.create_task(self.scheduler.watch(server)) for server in servers]
 
     def _await_start(self) -> None:
         """Every rank but the leader then waits at a barrier. A node's supervisor ends only if it fails."""
-        for done in wait(self.starting, None if self.world.leads else 0, FIRST_COMPLETED).done:
+        seconds = None if self.world.leads else 0
+        for done in wait(self.starting, seconds, FIRST_COMPLETED).done:
             done.result()
 
     def _wait_for_trainer_memory(self) -> None:
@@ -206,20 +231,6 @@ class SglangEngine:
             await fleet.revive()
         await fleet.settle()
 
-    async def _commit(self, expected: Checksums, version: str, server: Server) -> None:
-        await self.route.finish(server)
-        reply = await self.fleet.call(
-            server, "weights_checker", self.settings.start_seconds, action="raw_checksum"
-        )
-        if wrong := mismatches(expected, [rank["checksums"] for rank in reply["ranks"]]):
-            raise RunError(
-                f"after a weight sync, {len(wrong)} parameter(s) of {server} are not the trainer's: "
-                + ", ".join(wrong[:5])
-            )
-        await self.fleet.flush(server)
-        await self.fleet.call(server, "update_weight_version", new_version=version)
-        server.version = version
-
     async def _wake(self) -> None:
         if self.settings.colocated:
             await self.fleet.post("resume_memory_occupation")
@@ -228,6 +239,7 @@ class SglangEngine:
 
 
 def prepare_process(settings: SglangSettings, host: str, cuda: bool) -> None:
+    """Set what this process needs to drive a fleet, and refuse an allocator that the route cannot work with."""
     gc.freeze()  # each reply's log-probs are thousands of lists, which set off scans of all that is imported
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each request in flight holds a socket
@@ -236,10 +248,8 @@ def prepare_process(settings: SglangSettings, host: str, cuda: bool) -> None:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             if is_loopback(host):
                 os.environ.setdefault(name, "lo")
-            elif (
-                os.environ.get(name) == "lo"
-            ):  # a one-node trainer keeps to loopback, but must reach its fleet
-                del os.environ[name]
+            elif os.environ.get(name) == "lo":
+                del os.environ[name]  # a one-node trainer keeps to loopback, but must reach its fleet
     allocator = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get("PYTORCH_ALLOC_CONF", "")
     if cuda and settings.route == "shared" and "expandable_segments:True" in allocator:
         raise InputError(

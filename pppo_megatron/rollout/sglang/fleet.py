@@ -10,6 +10,7 @@ from typing import Any
 import aiohttp
 
 from pppo_megatron.errors import InputError, RunError
+from pppo_megatron.rollout.sglang.levers import Levers
 from pppo_megatron.rollout.sglang.server import Server, ServerFault
 from pppo_megatron.rollout.sglang.settings import SglangSettings
 
@@ -21,7 +22,9 @@ class Fleet:
     """Lives on the background loop. Only the leader's has servers, so elsewhere its methods do nothing."""
 
     def __init__(self, settings: SglangSettings, dtype: str, context: int) -> None:
-        self.settings, self.dtype, self.context = settings, dtype, context
+        self.settings = settings
+        self.dtype = dtype
+        self.context = context
         self.servers: list[Server] = []
         self.may_start = False
         """False while a new server would miss part of a sync, or take the trainer's memory."""
@@ -29,9 +32,11 @@ class Fleet:
         """Gives a restarted server the current weights, where the route can do that without the trainer."""
         self.on_change: Callable[[], None] = lambda: None
         self.switching: dict[Server, asyncio.Task] = {}
+        """The servers that are starting or stopping."""
         self.last_fault = ""
 
     async def open(self, servers: list[Server]) -> None:
+        """Start every server. If one fails, this raises at once, and may be called again."""
         self.servers = servers
 
         async def start(server: Server) -> None:
@@ -40,7 +45,12 @@ class Fleet:
             except ServerFault as fault:
                 raise RunError(f"{server} did not start: {fault}") from None
 
-        await asyncio.gather(*map(start, self.servers))
+        starting = [asyncio.create_task(start(server)) for server in servers]
+        try:
+            await asyncio.gather(*starting)
+        finally:
+            for task in starting:
+                task.cancel()
 
     async def close(self) -> None:
         await self.session.close()
@@ -77,8 +87,13 @@ class Fleet:
         await self.each(lambda server: self.call(server, path, **body), servers)
 
     def drop(self, server: Server, fault: Exception) -> None:
+        """Take a server's work from it, and stop it or, where that is allowed now, restart it."""
         if server.up:
-            server.up, server.version, self.last_fault = False, None, f"{server} failed: {fault}"
+            server.up = False
+            server.version = None
+            self.last_fault = f"{server} failed: {fault}"
+            if server.log:
+                self.last_fault += f"; see {server.log}"
             logger.warning("%s. Its work goes to the others.", self.last_fault)
             self._switch(server, self.may_start)
             self.on_change()
@@ -105,7 +120,8 @@ class Fleet:
                 if start and self.reload:
                     await self.reload(server)
             except (ServerFault, InputError, RunError) as fault:
-                server.up, self.last_fault = False, f"{server} did not restart: {fault}"
+                server.up = False
+                self.last_fault = f"{server} did not restart: {fault}"
                 logger.warning("%s", self.last_fault)
                 await self._stop(server)
             finally:
@@ -123,14 +139,18 @@ class Fleet:
             await asyncio.wait_for(server.switch(True), self.settings.start_seconds)
         except TimeoutError:
             raise ServerFault("it was not ready within rollout.sglang.start_seconds") from None
-        self.check(server, await server.call(self.session, "server_info", None, self.settings.hang_seconds))
+        info = await server.call(self.session, "server_info", None, self.settings.hang_seconds)
+        self.check(server, info)
+        server.levers = Levers.of_server(info)
         if self.settings.urls:
             with suppress(RunError):  # refused unless an earlier run died in the middle of an update
                 await self.call(server, "end_weight_update")
-        server.up, server.starts = True, server.starts + 1
+        server.up = True
+        server.starts += 1
         logger.info("%s is up", server)
 
     def check(self, server: Server, info: dict[str, Any]) -> None:
+        """Refuse a server whose `/server_info` does not fit the run."""
         needs = {
             "version": ("1.0.x", info["version"].startswith("1.0.")),
             "dtype": (self.dtype, info["dtype"] in (self.dtype, "auto")),

@@ -14,7 +14,7 @@ import torch
 from pydantic import BaseModel, Field
 
 from pppo_megatron.errors import InputError
-from pppo_megatron.rollout.sglang import plugin
+from pppo_megatron.rollout.sglang.levers import Levers
 from pppo_megatron.rollout.sglang.settings import SglangSettings
 from pppo_megatron.world import World
 
@@ -25,19 +25,21 @@ def fresh_key() -> str:
     return secrets.token_hex(24)
 
 
-class Plan(BaseModel):
+class FleetSetup(BaseModel):
+    """What the first rank tells each node. A server's flags come later, with each order to start it."""
+
     settings: SglangSettings
     python: Path
-    flags: list[str]
     cuda: bool
     leader: tuple[str, int]
+    """Where the first rank listens for nodes."""
     node_key: str = Field(default_factory=fresh_key, repr=False)
     user_key: str = Field(default_factory=fresh_key, repr=False)
     admin_key: str = Field(default_factory=fresh_key, repr=False)
 
 
-def plan_path(work_dir: Path) -> Path:
-    """Where nodes outside the trainer find the plan. It is private, and goes once they have all read it."""
+def setup_path(work_dir: Path) -> Path:
+    """Where nodes outside the trainer find the set-up. It is private, and goes once they have all read it."""
     return work_dir / "sglang" / "plan.json"
 
 
@@ -61,32 +63,46 @@ def leader_host(settings: SglangSettings, world: World) -> str:
 
 
 def find_python(settings: SglangSettings, cuda: bool) -> Path:
+    """The Python that runs the servers."""
     python = settings.python
     if python is None and any(distributions(name="sglang")):
         python = Path(sys.executable)
     elif python is None and not cuda:
         python = Path(__file__).parents[3] / ".venv-sglang/bin/python"
     if python is None or not (python.is_file() and os.access(python, os.X_OK)):
+        place = f" at {python}" if python else ""
         raise InputError(
-            f"no Python with SGLang{f' at {python}' if python else ''}: install SGLang 1.0 here, set "
+            f"no Python with SGLang{place}: install SGLang 1.0 here, set "
             "rollout.sglang.python or, on a machine with no GPU, run tools/setup_sglang_cpu.sh"
         )
     return python.absolute()
 
 
-def server_flags(settings: SglangSettings, model: Path, dtype: str, context: int, cuda: bool) -> list[str]:
-    flags = [f"--model-path={model}", "--load-format=dummy", "--skip-tokenizer-init", f"--dtype={dtype}"]
-    flags += [f"--context-length={context + CONTEXT_MARGIN}", f"--tp-size={settings.tensor_parallel}"]
-    flags += ["--enable-priority-scheduling", "--disable-priority-preemption"]
-    flags += ["--sleep-on-idle", "--log-level-http=warning"]
+def server_flags(
+    settings: SglangSettings, model: Path, dtype: str, context: int, cuda: bool, levers: Levers
+) -> list[str]:
+    """The arguments that all the run's servers have. The user's come last, and so win."""
+    flags = [
+        f"--model-path={model}",
+        "--load-format=dummy",  # the weights come from the trainer
+        "--skip-tokenizer-init",
+        f"--dtype={dtype}",
+        "--enable-fp32-lm-head",  # as in the trainer; otherwise the logits are rounded to the model's type
+        f"--context-length={context + CONTEXT_MARGIN}",
+        f"--tp-size={settings.tensor_parallel}",
+        # Otherwise CUDA graphs end at 256 rows on an H100, and larger batches run without.
+        f"--max-running-requests={settings.requests_per_server}",
+        "--enable-priority-scheduling",
+        "--disable-priority-preemption",
+        "--sleep-on-idle",
+        "--log-level-http=warning",
+    ]
     if not cuda:
-        flags += ["--device=cpu", "--attention-backend=torch_native", "--max-running-requests=256"]
+        flags += ["--device=cpu", "--attention-backend=torch_native"]
         flags += [f"--max-total-tokens={max(32768, 4 * context)}"]
     elif settings.colocated:
         flags += ["--enable-memory-saver"]
-    if settings.shared_reads:
-        flags += [f"--decode-attention-backend={plugin.NAME}"]
-    return [*flags, *settings.flags]
+    return [*flags, *levers.flags, *settings.flags]
 
 
 def write_model_folder(folder: Path, config: dict, end_ids: list[int]) -> Path:

@@ -5,13 +5,14 @@ import json
 import os
 import secrets
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from pppo_megatron.errors import InputError, RunError
 from pppo_megatron.rollout.sglang.node import send
-from pppo_megatron.rollout.sglang.plan import Plan, plan_path
+from pppo_megatron.rollout.sglang.plan import FleetSetup, setup_path
 from pppo_megatron.rollout.sglang.server import Server, ServerFault, is_ready
 
 
@@ -32,52 +33,62 @@ class NodeLink:
         finally:
             self.writer.close()
 
-    async def switch(self, slot: int, log: Path, start: bool) -> None:
+    async def switch(self, slot: int, flags: Callable[[], list[str]], log: Path, start: bool) -> None:
+        """Have the node stop its server number `slot` and, with `start`, start it and wait until it is ready."""
         reply = asyncio.get_running_loop().create_future()
-        send(self.writer, order=len(self.replies), index=slot, log=str(log) if start else None)
+        send(self.writer, order=len(self.replies), index=slot, flags=flags() if start else None, log=str(log))
         self.replies.append(reply)
         await asyncio.wait([reply, self.listening], return_when=asyncio.FIRST_COMPLETED)
-        if error := reply.result() if reply.done() else "its node is gone":
+        error = reply.result() if reply.done() else "its node is gone"
+        if error:
             raise ServerFault(error)
 
 
-async def offered_servers(plan: Plan, listener: socket.socket, nodes: int, work_dir: Path) -> list[Server]:
-    """Wait for `nodes` nodes to call in."""
+async def offered_servers(
+    setup: FleetSetup, flags: Callable[[], list[str]], listener: socket.socket, nodes: int, work_dir: Path
+) -> list[Server]:
+    """Wait for `nodes` nodes to call in. `flags` gives a server's arguments whenever one is started."""
     arrivals: asyncio.Queue[tuple[dict, NodeLink]] = asyncio.Queue()
 
     async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(ValueError, LookupError, TypeError, ConnectionError):
             offer = json.loads(await reader.readline())
-            if secrets.compare_digest(offer["key"], plan.node_key):
-                return arrivals.put_nowait((offer, NodeLink(reader, writer)))
+            if secrets.compare_digest(offer["key"], setup.node_key):
+                arrivals.put_nowait((offer, NodeLink(reader, writer)))
+                return
         writer.close()
 
-    door, path = await asyncio.start_server(greet, sock=listener), plan_path(work_dir)
+    listening = await asyncio.start_server(greet, sock=listener)
+    path = setup_path(work_dir)
     offers = []
     try:
-        if plan.settings.nodes:
-            draft = path.with_suffix(f".{os.getpid()}")
-            draft.touch(0o600)
-            draft.write_text(plan.model_dump_json(), encoding="utf-8")
-            draft.replace(path)
-        async with asyncio.timeout(plan.settings.start_seconds):
+        if setup.settings.nodes:
+            unfinished = path.with_suffix(f".{os.getpid()}")
+            unfinished.touch(0o600)
+            unfinished.write_text(setup.model_dump_json(), encoding="utf-8")
+            unfinished.replace(path)
+        async with asyncio.timeout(setup.settings.start_seconds):
             for _ in range(nodes):
                 offers.append(await arrivals.get())
     except TimeoutError:
         raise RunError(f"only {len(offers)} of the SGLang fleet's {nodes} node(s) called in") from None
     finally:
-        door.close()
+        listening.close()
         path.unlink(missing_ok=True)
+
     servers: list[Server] = []
     for offer, link in sorted(offers, key=lambda pair: pair[0]["first_rank"] or 0):
         for slot, (url, gpus) in enumerate(offer["servers"]):
-            switch = partial(link.switch, slot, path.with_name(f"server-{len(servers)}.log"))
-            keys = plan.user_key, plan.admin_key
-            servers.append(Server(len(servers), url, *keys, switch, offer["first_rank"], slot, gpus))
+            index = len(servers)
+            log = path.with_name(f"server-{index}.log")
+            switch = partial(link.switch, slot, flags, log)
+            keys = setup.user_key, setup.admin_key
+            servers.append(Server(index, url, *keys, switch, offer["first_rank"], slot, gpus, log))
     return servers
 
 
 async def attached_servers(urls: tuple[str, ...]) -> list[Server]:
+    """Servers that the user started. They are never stopped, and "starting" one is asking whether it answers."""
     if not (admin_key := os.environ.get("SGLANG_ADMIN_API_KEY")):
         raise InputError(
             "to load weights into rollout.sglang.urls, set SGLANG_ADMIN_API_KEY to their admin key"

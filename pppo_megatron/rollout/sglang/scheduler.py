@@ -3,40 +3,27 @@
 import asyncio
 import itertools
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from queue import SimpleQueue
-from typing import Any
 
 import numpy as np
 
 from pppo_megatron.errors import RunError
 from pppo_megatron.rollout.engine import Request, Sample
-from pppo_megatron.rollout.sglang.fleet import Fleet
+from pppo_megatron.rollout.sglang.generate import Aborted, Generator, WantedSample
 from pppo_megatron.rollout.sglang.server import Server, ServerFault, is_ready
 
 
-@dataclass(eq=False)
-class Job:
-    request: Request
-    index: int
-    seed: int
-    """Kept over retries. Drawing again would favour short samples, which are the ones a fault misses."""
-    priority: int
-    order: int
-    failures: int = 0
-
-    def __lt__(self, other: "Job") -> bool:
-        return (other.priority, self.order) < (self.priority, other.order)
-
-
 @dataclass
-class Lane:
-    waiting: list[Job] = field(default_factory=list)
+class Workload:
+    """One server's samples."""
+
+    waiting: list[WantedSample] = field(default_factory=list)
     """A heap of the continuations whose prefix this server has cached."""
-    running: dict[Job, asyncio.Task] = field(default_factory=dict)
-    heard: float = 0.0
+    running: dict[WantedSample, asyncio.Task] = field(default_factory=dict)
+    last_heard: float = 0.0
 
 
 def priority(request: Request) -> int:
@@ -49,64 +36,70 @@ def priority(request: Request) -> int:
 class Scheduler:
     """Lives on the background loop, and hands samples, or the error that ends the run, to `results`."""
 
-    def __init__(self, fleet: Fleet, end_ids: list[int]) -> None:
-        self.fleet, self.end_ids, self.settings = fleet, end_ids, fleet.settings
+    def __init__(self, generator: Generator) -> None:
+        self.generator = generator
+        self.fleet = generator.fleet
+        self.settings = self.fleet.settings
         self.results: SimpleQueue[tuple[Sample, Server] | Exception] = SimpleQueue()
-        self.waiting: list[Job] = []
-        self.lanes: defaultdict[Server, Lane] = defaultdict(Lane)
+        self.waiting: list[WantedSample] = []
+        """A heap of the samples that any server may take."""
+        self.workloads: defaultdict[Server, Workload] = defaultdict(Workload)
         self.order = itertools.count()
-        self.counts: Counter[str] = Counter()
+        self.retried = 0
         self.idle_seconds: defaultdict[Server, float] = defaultdict(float)
         self.idle: list[Server] = []
         self.idle_since = 0.0
-        fleet.on_change = self.dispatch
+        self.fleet.on_change = self.dispatch
 
     def submit(self, request: Request, home: Server | None) -> None:
-        heap = self.lanes[home].waiting if home else self.waiting
+        """Queue a request's samples: for `home`, where their parent ran, or for any server."""
+        heap = self.workloads[home].waiting if home else self.waiting
+        # SGLang takes a seed as a signed 64-bit number.
         seeds = np.random.SeedSequence(request.seed).generate_state(request.n, np.uint64) >> 1
         for index, seed in enumerate(seeds.tolist()):
-            heappush(heap, Job(request, index, seed, priority(request), next(self.order)))
+            heappush(heap, WantedSample(request, index, seed, priority(request), next(self.order)))
         self.dispatch()
 
     def dispatch(self) -> None:
-        room, serving = self.settings.requests_per_server, []
+        """Fill every server that holds the current weights: with its own continuations, then with other samples."""
+        room = self.settings.requests_per_server
+        serving = []
         for server in self.fleet.servers:
-            lane = self.lanes[server]
+            workload = self.workloads[server]
             if server.version is None:
-                self._evacuate(lane)
+                self._hand_back(workload)
                 continue
             serving.append(server)
-            while lane.waiting and len(lane.running) < room:
-                self._send(server, heappop(lane.waiting))
+            while workload.waiting and len(workload.running) < room:
+                self._send(server, heappop(workload.waiting))
         while self.waiting and serving:
-            server = min(serving, key=lambda server: len(self.lanes[server].running))
-            if len(self.lanes[server].running) >= room:
+            server = min(serving, key=lambda server: len(self.workloads[server].running))
+            if len(self.workloads[server].running) >= room:
                 break
             self._send(server, heappop(self.waiting))
-        if self.waiting and not serving and not (self.fleet.reload and self.fleet.switching):
+        a_server_may_return = self.fleet.reload and self.fleet.switching
+        if self.waiting and not serving and not a_server_may_return:
             self.results.put(self.fleet.lost())
         self._count_idleness()
 
     async def watch(self, server: Server) -> None:
         """A long sample is silent too, so ask a silent server whether tokens are still coming out."""
-        lane, patience = self.lanes[server], self.settings.hang_seconds
+        workload = self.workloads[server]
+        patience = self.settings.hang_seconds
         while True:
             await asyncio.sleep(patience / 4)
-            if lane.running and time.monotonic() - lane.heard > patience / 4:
+            if workload.running and time.monotonic() - workload.last_heard > patience / 4:
                 if await is_ready(server.url, "health_generate", patience / 2):
-                    lane.heard = time.monotonic()
-                elif lane.running and time.monotonic() - lane.heard > patience:
+                    workload.last_heard = time.monotonic()
+                elif workload.running and time.monotonic() - workload.last_heard > patience:
                     self.fleet.drop(server, ServerFault(f"no sign of life for {patience:g} s"))
 
     async def take_metrics(self) -> dict[str, float]:
-        metrics = {
-            f"server_{server.index}_idle_seconds": self.idle_seconds[server] for server in self.fleet.servers
-        }
-        metrics["retried_requests"] = self.counts["retried"]
-        if self.counts["prefill"]:
-            metrics["radix_hit_rate"] = self.counts["cached"] / self.counts["prefill"]
-        self.counts.clear()
-        self.idle_seconds.clear()
+        metrics = self.generator.take_metrics()
+        for server in self.fleet.servers:
+            metrics[f"server_{server.index}_idle_seconds"] = self.idle_seconds.pop(server, 0.0)
+        metrics["retried_requests"] = self.retried
+        self.retried = 0
         return metrics
 
     def _count_idleness(self) -> None:
@@ -114,73 +107,44 @@ class Scheduler:
         now = time.monotonic()
         for server in self.idle:
             self.idle_seconds[server] += now - self.idle_since
-        idle = [server for server in self.fleet.servers if not self.lanes[server].running]
-        self.idle, self.idle_since = idle if len(idle) < len(self.fleet.servers) else [], now
+        idle = [server for server in self.fleet.servers if not self.workloads[server].running]
+        self.idle = idle if len(idle) < len(self.fleet.servers) else []
+        self.idle_since = now
 
-    def _evacuate(self, lane: Lane) -> None:
-        while lane.running:
-            job, task = lane.running.popitem()
+    def _hand_back(self, workload: Workload) -> None:
+        """Offer a lost server's samples to the others."""
+        while workload.running:
+            wanted, task = workload.running.popitem()
             task.cancel()
-            self._retry(job, self.fleet.last_fault)
-        while lane.waiting:
-            heappush(self.waiting, lane.waiting.pop())
+            self._retry(wanted, self.fleet.last_fault)
+        while workload.waiting:
+            heappush(self.waiting, workload.waiting.pop())
 
-    def _retry(self, job: Job, cause: str) -> None:
-        job.failures += 1
-        self.counts["retried"] += 1
-        if job.failures > self.settings.retries:
-            self.results.put(RunError(f"a request failed {job.failures} time(s). Last, {cause}"))
+    def _retry(self, wanted: WantedSample, cause: str) -> None:
+        wanted.failures += 1
+        self.retried += 1
+        if wanted.failures > self.settings.retries:
+            self.results.put(RunError(f"a request failed {wanted.failures} time(s). Last, {cause}"))
         else:
-            heappush(self.waiting, job)
+            heappush(self.waiting, wanted)
 
-    def _send(self, server: Server, job: Job) -> None:
-        lane = self.lanes[server]
-        if not lane.running:
-            lane.heard = time.monotonic()
-        lane.running[job] = asyncio.create_task(self._run(server, job))
+    def _send(self, server: Server, wanted: WantedSample) -> None:
+        workload = self.workloads[server]
+        if not workload.running:
+            workload.last_heard = time.monotonic()
+        workload.running[wanted] = asyncio.create_task(self._run(server, wanted))
 
-    async def _run(self, server: Server, job: Job) -> None:
-        lane = self.lanes[server]
+    async def _run(self, server: Server, wanted: WantedSample) -> None:
         try:
-            reply = await server.call(self.fleet.session, "generate", self._body(job), None)
-            if (
-                reply["meta_info"]["finish_reason"]["type"] == "abort"
-            ):  # which is a 200 with part of an output
-                self._retry(job, f"{server} aborted it")
-            else:
-                self.results.put((self._sample(server, job, reply), server))
+            self.results.put((await self.generator.sample(server, wanted), server))
+        except Aborted:
+            self._retry(wanted, f"{server} aborted it")
         except ServerFault as fault:
-            return self.fleet.drop(server, fault)
+            self.fleet.drop(server, fault)  # which hands back this sample with the server's others
+            return
         except Exception as error:
             self.results.put(error)
-        del lane.running[job]
-        lane.heard = time.monotonic()
+        workload = self.workloads[server]
+        del workload.running[wanted]
+        workload.last_heard = time.monotonic()
         self.dispatch()
-
-    def _body(self, job: Job) -> dict[str, Any]:
-        request, sampling = job.request, job.request.sampling
-        parameters = {
-            "max_new_tokens": request.max_tokens,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": sampling.top_k or -1,
-            "stop_token_ids": self.end_ids,
-            "sampling_seed": job.seed,
-        }
-        body = {"input_ids": request.ids, "sampling_params": parameters, "priority": job.priority}
-        return body | {"return_logprob": request.log_probs}
-
-    def _sample(self, server: Server, job: Job, reply: dict[str, Any]) -> Sample:
-        request, tokens, meta = job.request, reply["output_ids"], reply["meta_info"]
-        if meta["weight_version"] != server.version:
-            raise ServerFault(f"it sampled from weights {meta['weight_version']!r}, not {server.version!r}")
-        finish = meta["finish_reason"]
-        ended = (
-            finish.get("matched") in self.end_ids
-        )  # not so for "NaN happened", whose token is an end token
-        if not ended and (finish["type"] != "length" or len(tokens) != request.max_tokens):
-            raise RunError(f"{server} ended a sample at neither an end token nor the cap: {finish}")
-        log_probs = [entry[0] for entry in meta["output_token_logprobs"]] if request.log_probs else None
-        if request.parent:  # the last token is always computed again, for its logits
-            self.counts.update(cached=meta["cached_tokens"], prefill=len(request.ids) - 1)
-        return Sample(request, job.index, tokens, not ended, log_probs)

@@ -23,6 +23,8 @@ def die_with(supervisor: int) -> None:
 
 
 class AbsentKernels(ModuleType):
+    """A module from which anything can be imported, and nothing called."""
+
     def __getattr__(self, name: str) -> Any:
         def refuse(*args: Any, **kwargs: Any) -> None:
             raise NotImplementedError(f"{self.__name__}.{name} needs SGLang's compiled kernels")
@@ -33,13 +35,27 @@ class AbsentKernels(ModuleType):
 
 
 def run_without_kernels() -> None:
-    """SGLang imports its unpublished CPU kernels, yet calls only one: the hash behind seeded sampling."""
+    """SGLang imports its unpublished CPU kernels, yet calls only three. Those get plain stand-ins."""
     import numpy as np
     import torch
 
     for name in ("sgl_kernel", "sgl_kernel.mamba"):
-        sys.modules[name] = module = AbsentKernels(name)
-        module.__spec__, module.__path__ = ModuleSpec(name, None), []
+        module = AbsentKernels(name)
+        module.__spec__ = ModuleSpec(name, None)
+        module.__path__ = []
+        sys.modules[name] = module
+
+    def assign_slots(rows: Any, table: Any, starts: Any, ends: Any, slots: Any, width: int) -> None:
+        """Writes the KV slots that were reserved for each row's drafts into the table."""
+        for row, start, own in zip(rows, starts, slots.split((ends - starts).tolist()), strict=True):
+            table[row, start : start + len(own)] = own
+
+    def move_no_kv(buffers: Any, strides: Any, targets: Any, sources: Any) -> None:
+        """Only a warm-up calls this: a chain of drafts leaves its accepted KV in place."""
+        assert torch.equal(targets, sources)
+
+    stand_ins = {"assign_req_to_token_pool_cpu": assign_slots, "copy_all_layer_kv_cache_cpu": move_no_kv}
+    vars(sys.modules["sgl_kernel"]).update(stand_ins)
 
     # Releasing memory waits on the accelerator that torch was built for, even where there is none.
     torch.cuda.synchronize = torch.cpu.synchronize
@@ -49,6 +65,7 @@ def run_without_kernels() -> None:
 
     @torch.library.custom_op("sgl_kernel::murmur_hash32_cpu", mutates_args=())
     def murmur3(seeds: torch.Tensor, positions: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+        """The hash behind seeded sampling."""
         wide = seeds.numpy()[:, None]
         state = np.zeros(1, np.uint32)
         for word in (wide, wide >> 32, positions.numpy()[:, None], columns.numpy()):

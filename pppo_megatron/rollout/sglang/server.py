@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import aiohttp
 from pydantic_core import from_json, to_json  # several times faster than `json` on long lists of ids
 
 from pppo_megatron.errors import RunError
+from pppo_megatron.rollout.sglang.levers import Levers
 
 USER_PATHS = ("generate", "server_info")
 
@@ -38,8 +40,14 @@ class Server:
     slot: int = 0
     """Its place among its node's servers."""
     gpus: list[str] = field(default_factory=list)
+    """Their UUIDs."""
+    log: Path | None = None
+    levers: Levers = field(default_factory=Levers)
+    """As it reported them when it came up."""
     up: bool = False
     starts: int = 0
+    checked_start: int = 0
+    """The last of its starts after which all its weights were checked."""
     version: str | None = None
     """The weights that it was verified to hold. It is given no requests without any."""
 
@@ -47,9 +55,11 @@ class Server:
         return f"SGLang server {self.index} ({self.url})"
 
     async def call(self, session: aiohttp.ClientSession, path: str, body: Any, seconds: float | None) -> Any:
+        """POST `body`, or GET without one. A refusal is a RunError, as any other server would refuse too."""
         key = self.user_key if path in USER_PATHS else self.admin_key
         headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
-        method, data = ("GET", None) if body is None else ("POST", to_json(body))
+        method = "GET" if body is None else "POST"
+        data = None if body is None else to_json(body)
         try:
             async with (
                 asyncio.timeout(seconds),

@@ -27,8 +27,8 @@ class SglangSettings(Section):
     """Weights travel in buckets of about this size."""
     requests_per_server: int = Field(default=512, ge=1)
     """How many requests a server holds at once. The rest wait for whichever server has room first."""
-    shared_reads: bool = False
-    """Decode with the attention kernel that reads a prefix once for its continuations. Untried on a GPU."""
+    shared_reads: bool | None = None
+    """Read a prefix's KV once for all its continuations. Left out, it is on for GPUs and off for CPUs."""
     python: Path | None = None
     """The Python that has SGLang. By default this one or, on a CPU, the checkout's `.venv-sglang`."""
     flags: tuple[str, ...] = ()
@@ -46,6 +46,7 @@ class SglangSettings(Section):
 
     @property
     def route(self) -> str:
+        """`sync`, with `auto` decided."""
         if self.sync != "auto":
             return self.sync
         return "shared" if self.colocated else "broadcast"
@@ -64,6 +65,13 @@ class SglangSettings(Section):
             raise ValueError("`urls` names a server twice")
         if any(re.match(r"--(admin-)?api-k", flag) for flag in self.flags):
             raise ValueError("`flags` are saved with the run, so they take no key; each run makes its own")
+        if any(flag.startswith("--spec") for flag in self.flags):
+            raise ValueError(
+                "`flags` take no --speculative-* option, as SGLang's own speculation ignores seeds and may not "
+                "sample from the model's distribution; use rollout.drafts"
+            )
+        if any(flag.startswith("--kv-cache-d") for flag in self.flags):
+            raise ValueError("`flags` take no --kv-cache-dtype, which has no scales; use rollout.kv_dtype")
         if self.sync == "shared" and not self.colocated:
             raise ValueError("sync=shared needs colocated servers; use broadcast or disk")
         if self.sync == "broadcast" and self.colocated:
