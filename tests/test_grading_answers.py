@@ -1,4 +1,4 @@
-"""What counts as right. All labels here and in data/grading_cases.jsonl are model-labelled."""
+"""What counts as right. All labels here and in data/grading_* are model-labelled."""
 # ruff: noqa: E501
 
 import json
@@ -132,6 +132,18 @@ REPLIES = r"""
 1250 :: Answer: $1,250 ;; She pays $1,250. ;; Answer: 1,250 dollars :: Answer: 250
 \text{east} :: Answer: East. ;; Answer: **east** :: Answer: west ;; Answer: not east
 9 :: 8 + 4 = 2 + 7 = 9 </think> Answer: 9 ;; <think>a</think>b<think>c</think>\boxed{9} :: <think>\boxed{9}</think> ;; <think>\boxed{9}
+8 :: Answer: She has 8 cats. ;; Answer: Tom's dog ate 8 of them ;; Answer: In total, Mr. Lee paid $8. ;; Answer: It takes about 8 hours :: Answer: Tom has at least 8 ;; Answer: Tom does not have 8
+8 :: Answer: Tom and Ann need 8 more boxes. ;; **Answer:** The train arrives after $8$ minutes. ;; Answer: He ran 8 km in total. :: Answer: Tom has 18 cats. ;; Answer: Tom has 8 or 9 cats. ;; Answer: The square root of 8
+8 :: Answer: Weng earned \$8 yesterday. ;; Answer: 8 students passed the test ;; Answer: We get x = 8. ;; Answer: Tom left 8 minutes earlier than Ann. :: Answer: more than 8 ;; Answer: negative 8 ;; Answer: Tom has 8 million
+8 :: Answer: Tom bought 8 apples and oranges. ;; Answer: There are 8 ways to do it, in all. ;; Answer: It costs 8 dollars a day. :: Answer: Tom has 8 cats and 9 dogs. ;; Answer: The sum of 8 and x
+\frac{3}{4} :: Answer: Ann ate 3/4 of the pie. ;; Answer: The chance of rain comes to 75%. :: Answer: Ann ate 1/4 of the pie.
+2 - \frac{3}{\mathrm{e}} :: It is $2 - \frac{3}{\mathrm{e}}$. ;; So we get $2 - 3e^{-1}$. :: It is $2$. ;; It is $2 - 3$.
+2\mathrm{e} :: It is $2\mathrm{e}$. ;; It is $2e$. :: It is $2$.
+1 + 2\mathrm{i} :: It is $1 + 2\mathrm{i}$. ;; It is $2\text{i} + 1$. :: It is $3$.
+\frac25 mgh :: It is $\frac{2}{5} m g h$. :: It is $\frac{2}{5}$.
+25 :: So $r^2$ is $25$. ;; We find $A = 5 \times 5 = 25$. ;; It is $25 \text{ cm}$. :: The circle is $x^2 + y^2 = 25$. ;; It is $25 t$.
+(4, 9) :: $x = \boxed{4}$, $y = \boxed{9}$ ;; $y = \boxed{9}$ and $x = \boxed{4}$ :: $y = \boxed{4}$ and $x = \boxed{9}$ ;; \boxed{4} or \boxed{9}
+D :: The answer is (D). ;; Answer: D) 36 ;; Answer: (D) 36 :: The answer is (C). ;; Answer: (C) 36
 9 :: <think></think>9 :: <think>a</think>\boxed{9}<think>or ;; <think>Answer: 9</think>I cannot tell.
 """
 CHOICES = r"""
@@ -146,9 +158,14 @@ A :: Answer: A ;; Answer: A because it is flat ;; I choose A. :: Answer: A good 
 (d) :: Answer: D :: Answer: A
 """
 
+DATA = Path(__file__).parent / "data"
+KINDS = (DATA / "grading_kinds.txt").read_text(encoding="utf-8")
+
 
 def rows(table, template="{}", answer_type="math"):
     for line in table.strip().splitlines():
+        if not line or line.startswith("#"):
+            continue
         gold, right, wrong = line.split(" :: ")
         for answers, correct in ((right, True), (wrong, False)):
             for answer in answers.split(" ;; "):
@@ -168,7 +185,9 @@ def grade():
 
 
 @pytest.mark.parametrize(
-    "case", read(Path(__file__).parent / "data/grading_cases.jsonl"), ids=lambda c: c["id"]
+    "case",
+    read(DATA / "grading_cases.jsonl") + read(DATA / "grading_field_cases.jsonl"),
+    ids=lambda c: c["id"],
 )
 def test_labelled_case(grade, case):
     verdict = grade(case["gold"], case["response"], case["answer_type"], case["truncated"])
@@ -177,7 +196,12 @@ def test_labelled_case(grade, case):
 
 @pytest.mark.parametrize(
     ("gold", "response", "answer_type", "correct"),
-    [*rows(VALUES, r"So $\boxed{{{}}}$."), *rows(REPLIES), *rows(CHOICES, answer_type="choice")],
+    [
+        *rows(VALUES, r"So $\boxed{{{}}}$."),
+        *rows(KINDS, r"So $\boxed{{{}}}$."),
+        *rows(REPLIES),
+        *rows(CHOICES, answer_type="choice"),
+    ],
 )
 def test_variation(grade, gold, response, answer_type, correct):
     verdict = grade(gold, response, answer_type)

@@ -1,111 +1,94 @@
-"""Mathematical equality, on math-verify. Only workers import this: a comparison may never return."""
+"""Compares a gold and an answer as mathematics. A comparison may never return, so workers run it."""
 
+import itertools
 import logging
 import re
-from contextlib import suppress
-from decimal import Decimal
 from functools import lru_cache
-from typing import Any
 
 import sympy
-from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, verify
+from math_verify import ExprExtractionConfig, LatexExtractionConfig, LatexNormalizationConfig, parse
 
-from pppo_megatron.rewards.notation import normalize, plain_verdict
+from pppo_megatron.rewards.equality import same_value
+from pppo_megatron.rewards.expressions import Reading
+from pppo_megatron.rewards.notation import answer_tokens, plain_verdict
+from pppo_megatron.rewards.structures import read_value
+from pppo_megatron.rewards.tokens import Token, Tokens, spelling, top_level
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own time-outs are off
 
-# math-verify's unit rule would read "2t" as 2; `normalize` has removed the units already.
-_LATEX = LatexExtractionConfig(
-    normalization_config=LatexNormalizationConfig(malformed_operators=True, nits=True, boxed="none")
+# math-verify's own removal of units would read "2t" as 2, so it leaves them to us.
+_EXTRACTION = [
+    LatexExtractionConfig(normalization_config=LatexNormalizationConfig(basic_latex=True, units=False)),
+    ExprExtractionConfig(),
+]
+# A closing remark on the variables' range, matched against the spelling of its tokens.
+_QUANTIFIER = re.compile(
+    r"""[,;]?\(?(?:
+        (?:\\forall|for(?:all|any|every|each|some))(?!.*(?:=|,\d|except|but))   # for all x > 0
+      | (?:for|where|with)?[a-zA-Z](?:,[a-zA-Z])*\\in\\mathbb[A-Z](?:\^\+)?\)?$  # , k ∈ Z
+      | (?:for|where|with)[^\d=<>]*(?:constant|integer|real|reals|number)s?[a-zA-Z]?\)?$  # where c is a constant
+    )""",
+    re.X,
 )
-_DECIMAL = re.compile(r"\d*\.\d+(?:[eE][-+]?\d{1,3})?|\d+[eE][-+]\d{1,3}")
-_ROUNDED_DIGITS = 6
-_HUGE = 10**6
+_cached_value = lru_cache(maxsize=1024)(read_value)
 
 
 def reply_matches(gold: str, reply: str) -> bool:
-    """For a reply with no box and no "Answer:" line."""
-    found = parse(reply, extraction_mode="first_match", parsing_timeout=None)
+    """For a reply with no box and no "Answer:" line: math-verify picks the text, and our rules judge it."""
+    found = parse(reply, _EXTRACTION, extraction_mode="first_match", parsing_timeout=None)
     if not found:
         return False
-    # The text goes through our own rules. It has lost its percent sign, which the expression keeps.
-    percent = isinstance(found[0], sympy.Basic) and found[0].has(sympy.UnevaluatedExpr)
-    return answer_matches(gold, str(found[-1]).rstrip("\\%") + "%" * percent)
+    text = str(found[-1])
+    # The text may have lost its percent sign, which the expression keeps.
+    if isinstance(found[0], sympy.Basic) and found[0].has(sympy.UnevaluatedExpr) and "%" not in text:
+        text += "%"
+    return answer_matches(gold, text)
 
 
 def answer_matches(gold: str, answer: str) -> bool:
     if (verdict := plain_verdict(gold, answer)) is not None:
         return verdict
-    gold, answer = normalize(gold)[0], normalize(answer)[0]
-    # 35% stands for 35 where the question asks what percent, and otherwise for 0.35.
-    readings = ["", r"\cdot\frac{1}{100}"] if ("%" in gold) != ("%" in answer) else [""]
-    return any(_equal(gold.replace("%", sign), answer.replace("%", sign)) for sign in readings)
-
-
-def _equal(gold_text: str, answer_text: str) -> bool:
-    gold, answer = _parse(gold_text), _parse(answer_text)
-    if gold is None or answer is None:
+    gold_tokens, gold_range = _without_quantifiers(answer_tokens(gold))
+    tokens, answer_range = _without_quantifiers(answer_tokens(answer))
+    if gold_range and answer_range and gold_range != answer_range:
         return False
-    with suppress(Exception):  # sympy raises all kinds on odd input; math-verify then decides alone
-        if _is_huge(gold) or _is_huge(answer):
-            return bool(gold == answer)
-        if isinstance(gold, sympy.Expr) and isinstance(answer, sympy.Expr):
-            gold, answer = _with_imaginary_unit(gold), _with_imaginary_unit(answer)
-        if _differ(_value(gold), _value(answer)):
-            return _rounds_to(_value(gold), answer_text) or _rounds_to(_value(answer), gold_text)
-    return bool(
-        verify(gold, answer, numeric_precision=100, allow_set_relation_comp=True, timeout_seconds=None)
-    )
+    try:
+        return any(
+            same_value(_cached_value(gold_tokens, reading), _cached_value(tokens, reading))
+            for reading in _readings(gold_tokens, tokens)
+        )
+    except MemoryError:
+        raise
+    except Exception:
+        return False  # sympy raises all kinds on what has no value, such as the sum of a matrix and a number
 
 
-@lru_cache(maxsize=1024)
-def _parse(text: str) -> Any:
-    """Decimals become fractions first, because math-verify compares floats to six places only."""
-    exact = _DECIMAL.sub(lambda m: r"\frac{{{}}}{{{}}}".format(*Decimal(m[0]).as_integer_ratio()), text)
-    found = parse(f"$${exact}$$", [_LATEX], "no_fallback", "first_match", parsing_timeout=None)
-    return found[0] if found else None
+def _without_quantifiers(tokens: Tokens) -> tuple[Tokens, set[str]]:
+    """The tokens without remarks such as "for all x ∈ ℝ", and the number sets and bounds that those name."""
+    kept: list[Token] = []
+    limits = set()
+    for _, group in itertools.groupby(tokens, key=lambda token: token.text == "or"):
+        alternative = list(group)
+        end = _start_of_quantifier(alternative)
+        kept += alternative[:end]
+        for token in alternative[end:]:
+            if token.kind == "number" or token.text.startswith(r"\mathbb"):
+                limits.add(token.text)
+    return tuple(kept), limits
 
 
-def _with_imaginary_unit(expression: Any) -> Any:
-    """The parser reads i as a variable."""
-    return expression.subs({symbol: sympy.I for symbol in expression.free_symbols if symbol.name == "i"})
+def _start_of_quantifier(tokens: Tokens) -> int:
+    for index, token in top_level(tokens):
+        opens_remark = token.text in (",", ";", "(", r"\forall", "for", "where", "with")
+        if index and opens_remark and _QUANTIFIER.match(spelling(tokens[index:])):
+            return index
+    return len(tokens)
 
 
-def _value(expression: Any) -> Any:
-    """The 6 of `x = 6`."""
-    if isinstance(expression, sympy.Eq) and expression.lhs.is_Symbol and expression.rhs.is_number:
-        return expression.rhs
-    return expression
-
-
-def _is_huge(expression: Any) -> bool:
-    """Finds towers and vast factorials from the leaves up, so that none is ever evaluated."""
-    for node in sympy.postorder_traversal(expression):
-        if isinstance(node, sympy.Pow | sympy.exp | sympy.factorial) and node.args[0] not in (0, 1, -1):
-            size = node.args[-1]
-            if size.is_number and size.is_finite is not False and abs(size.evalf()) > _HUGE:
-                return True
-    return False
-
-
-def _differ(gold: Any, answer: Any) -> bool:
-    """Proves two expressions unequal at one point. This is quick, and holds however small the gap."""
-    if not all(isinstance(side, sympy.Expr) and not side.is_Matrix for side in (gold, answer)):
-        return False
-    gap = gold - answer
-    # A name, not a symbol: math-verify makes a symbol real or complex by what stands near it.
-    names = sorted({symbol.name for symbol in gap.free_symbols})
-    point = {symbol: sympy.Rational(17 + 6 * names.index(symbol.name), 13) for symbol in gap.free_symbols}
-    size = abs(gap.subs(point).doit().evalf(15, strict=True))
-    return bool(size.is_Float and size > 0)
-
-
-def _rounds_to(value: Any, text: str) -> bool:
-    """A value with no finite decimal form may be given correctly rounded, to enough digits."""
-    decimal = re.fullmatch(r"(?:\w ?= ?)?(-?\d*\.(\d+))", text)
-    if not decimal or not value.is_number or len(Decimal(decimal[1]).as_tuple().digits) < _ROUNDED_DIGITS:
-        return False
-    value = value.doit()
-    if value.is_Rational and 10 ** value.q.bit_length() % value.q == 0:
-        return False
-    return bool(abs(value - sympy.Rational(decimal[1])) * 2 * 10 ** len(decimal[2]) < 1)
+def _readings(gold: Tokens, answer: Tokens) -> list[Reading]:
+    """A notation with two meanings is tried with both, where only one of the two texts uses it."""
+    gold_texts = {token.text for token in gold}
+    texts = {token.text for token in answer}
+    percents = [True, False] if ("%" in gold_texts) != ("%" in texts) else [True]
+    logs = [False, True] if r"\log" in gold_texts | texts else [False]
+    return [Reading(percent, log) for percent, log in itertools.product(percents, logs)]

@@ -1,26 +1,40 @@
-"""Multiple choice: which letter a reply picks."""
+"""The built-in reward for multiple choice: which letter a reply picks."""
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from pppo_megatron.rewards.extraction import MAX_ANSWER, accepted_golds, final_reply, statements
-from pppo_megatron.rewards.notation import tidy
+from pppo_megatron.rewards.tokens import without_layout
 
+_FONT = re.compile(
+    r"\\(?:text(?:bf|it|rm|normal|sf|tt)?|math(?:rm|bf|it|sf)|mbox|boldsymbol|boxed|fbox) ?\{([^{}]*)\}"
+)
 _PICK = re.compile(
     r"""(?i:(?:the\ )?(?:(?:correct|best|final)\ )?(?:option|choice|letter|answer)(?:\ is)?:?\ )?
-    (?: [(\[]?\ ?([A-Za-z])\ ?[)\]]
-      | ([A-Za-z])$
-      | ([A-Z])(?=[.:,;](?:\ |$)|\ [-–—(]\ ?\w{2}|\ \(|\ (?:is|because|since)\b)
-      | ([B-H])(?=\ [a-z]{2}|\ \d)  # "A" and "I" before a word are English
+    (?: [(\[]?\ ?([A-Za-z])\ ?[)\]]         # (B), B) or [b]
+      | ([A-Za-z])$                         # the letter alone
+      | ([A-Z])(?=[.:,;](?:\ |$)            # B. 12 J
+               |\ [-–—(]\ ?\w{2}|\ \(       # B - the ring is flat
+               |\ (?:is|because|since)\b)
+      | ([B-H])(?=\ [a-z]{2}|\ \d)          # B 12 J. "A" and "I" before a word are English.
     )""",
     re.X,
 )
+# What follows a pick in a hedge: " or C", ", C", "/C".
 _SECOND_PICK = re.compile(r"(?:[ ,;/&(]|\b(?:or|and|maybe|possibly|perhaps|option)\b)+[A-J](?:[).,]|$| or )")
+# A reply that is one option and its text, with no other option after it.
 _LONE_PICK = re.compile(r"\(?[A-J][).](?!.*\b[A-J][).]).*")
-_PHRASE = re.compile(
-    r"(?i:(?:answer|(?:correct|best) (?:option|choice)) (?:is|would be|must be)"
-    r"|I (?:choose|pick)|final answer\**(?=\n))[:\s]+"
-    r"|(?=[Oo]ption \W{0,3}[A-Z]\W{0,3} is (?:the )?correct)"
+_ANNOUNCEMENT = re.compile(
+    r"""(?i: (?:answer|(?:correct|best)\ (?:option|choice))\ (?:is|would\ be|must\ be)
+           | I\ (?:choose|pick)
+           | final\ answer\**(?=\n)
+        )[:\s]+
+    | (?=[Oo]ption\ \W{0,3}[A-Z]\W{0,3}\ is\ (?:the\ )?correct)""",
+    re.X,
+)
+_OPTION_AND_VALUE = re.compile(
+    r"(?:\( ?([A-E]) ?\)|([A-E])[).])(?::? (?![+*/^=,]|or |and |\\cdot|\\times)|(?=\d))(.+)"
 )
 
 
@@ -42,21 +56,46 @@ def choice_reward(question: str, response: str, gold: str | Sequence[str]) -> fl
 
 def letter(text: str) -> str | None:
     """The one option that `text` opens with, as a capital."""
-    text = tidy(text)
+    text = plain_text(text)
     pick = _PICK.match(text)
     if not pick or _SECOND_PICK.match(text, pick.end()):
         return None
     return "".join(filter(None, pick.groups())).upper()
 
 
+def split_option(text: str) -> tuple[str | None, str]:
+    r"""The letter and the value of `\textbf{(D)} 36`. A text of any other form comes back with no letter."""
+    if ")" not in text and "." not in text:
+        return None, text
+    option = _OPTION_AND_VALUE.fullmatch(plain_text(text))
+    if option is None or letter(text) is None:
+        return None, text
+    # The value keeps its fonts, which tell its units from variables, unless they enclose the letter too.
+    value = re.split(r"[A-E]\}? ?[).]:? ?\}?", without_layout(text), maxsplit=1)[-1]
+    return option[1] or option[2], value if value.count("{") == value.count("}") else option[3]
+
+
 def chosen_letter(reply: str) -> str | None:
-    for text, boxed in statements(reply):
+    """The letter of the last box or "Answer:" line, or else of a phrase such as "the answer is B"."""
+    for statement in statements(reply):
         # A box may hold a formula on the way to the choice. Any other statement is final.
-        if not boxed or letter(text) or _SECOND_PICK.fullmatch(tidy(text).lstrip("(")[1:].lstrip(")")):
-            return letter(text)
-    *before, last = _PHRASE.split(reply[-MAX_ANSWER:].strip())
+        if not statement.is_boxed or letter(statement.text) or _is_hedge(statement.text):
+            return letter(statement.text)
+    *before, last = _ANNOUNCEMENT.split(reply[-MAX_ANSWER:].strip())
     lines = last.split("\n")
     if before:
         return letter(lines[0])
     # With no phrase either, only a lone pick counts: the last of several lines may end a review of options.
-    return letter(lines[-1]) if _LONE_PICK.fullmatch(tidy(last)) or len(tidy(lines[-1])) <= 3 else None
+    is_lone_pick = _LONE_PICK.fullmatch(plain_text(last)) or len(plain_text(lines[-1])) <= 3
+    return letter(lines[-1]) if is_lone_pick else None
+
+
+@lru_cache(maxsize=4096)
+def plain_text(text: str) -> str:
+    """The text without fonts (up to two deep), spacing, the delimiters of formulas and Markdown."""
+    return without_layout(_FONT.sub(r" \1 ", _FONT.sub(r" \1 ", without_layout(text))))
+
+
+def _is_hedge(text: str) -> bool:
+    after_first_letter = plain_text(text).lstrip("(")[1:].lstrip(")")
+    return bool(_SECOND_PICK.fullmatch(after_first_letter))

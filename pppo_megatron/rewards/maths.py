@@ -4,11 +4,12 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pppo_megatron.rewards.choice import chosen_letter, letter
+from pppo_megatron.rewards.choice import chosen_letter, plain_text, split_option
 from pppo_megatron.rewards.extraction import MAX_ANSWER, accepted_golds, final_reply, stated_answer
 from pppo_megatron.rewards.notation import plain_verdict
 
-_OPTION = re.compile(r"[^(]{0,12}\([A-E]\)[ }$]*")
+_OPTION_IN_BRACKETS = re.compile(r"\( ?([A-E]) ?\)")
+_OPTION_LETTERS = ("A", "B", "C", "D", "E")
 
 
 class Comparison(NamedTuple):
@@ -48,14 +49,24 @@ def math_reward(question: str, response: str, gold: str | Sequence[str]) -> floa
 
 def without_algebra(reply: str, golds: Sequence[str]) -> bool | Comparison:
     """The verdict where the text alone gives it, or else the comparison that will."""
-    answer = stated_answer(reply)
+    if not reply.strip():
+        return False
+    stated = stated_answer(reply)
+    option, answer = (None, None) if stated is None else split_option(stated)
     undecided = []
     for gold in golds:
-        verdict = _plain_verdict(gold, reply, answer)
+        if not 0 < len(gold) <= MAX_ANSWER:
+            continue
+        gold_option, gold_value = split_option(gold)
+        verdict = _verdict_by_letter(gold, reply, stated)
+        if gold_option is not None and option not in (None, gold_option):
+            verdict = False
+        if verdict is None and answer is not None:
+            verdict = plain_verdict(gold_value, answer)
         if verdict:
             return True
         if verdict is None:
-            undecided.append(gold)
+            undecided.append(gold_value)
     if not undecided:
         return False
     if answer is None:
@@ -63,9 +74,24 @@ def without_algebra(reply: str, golds: Sequence[str]) -> bool | Comparison:
     return Comparison(tuple(undecided), answer, is_stated=True)
 
 
-def _plain_verdict(gold: str, reply: str, answer: str | None) -> bool | None:
-    if not 0 < len(gold) <= MAX_ANSWER or not reply.strip():
-        return False
-    if _OPTION.fullmatch(gold) and (option := letter(gold)):
-        return chosen_letter(reply) == option
-    return None if answer is None else plain_verdict(gold, answer)
+def _verdict_by_letter(gold: str, reply: str, stated: str | None) -> bool | None:
+    """For the multiple-choice questions in a maths set, whose golds are `(D)`, `(D) 36` or `D`.
+
+    None where the letter does not decide: the gold has none, or there are values to compare.
+    """
+    if not any(option in gold for option in _OPTION_LETTERS):
+        return None
+    if stated is not None and " or " in plain_text(stated):  # a hedge between a letter and a value
+        return None
+    text = plain_text(gold)
+    if bracketed := _OPTION_IN_BRACKETS.fullmatch(text):
+        return chosen_letter(reply) == bracketed[1]
+    if text in _OPTION_LETTERS:
+        # It may also be a variable, which its lower case is not.
+        is_other_variable = stated is not None and plain_text(stated) == text.lower()
+        return (chosen_letter(reply) == text and not is_other_variable) or None
+    gold_option, _ = split_option(gold)
+    if gold_option is None or (stated is not None and split_option(stated)[0] is not None):
+        return None
+    chosen = chosen_letter(reply)
+    return None if chosen not in _OPTION_LETTERS else chosen == gold_option

@@ -1,137 +1,104 @@
-"""Strips what is only notation from an answer, and settles the pairs that need no algebra."""
+"""Settles the pairs of gold and answer that need no algebra: numbers, words, times, dates and other bases."""
 
 import re
+from contextlib import suppress
+from datetime import date, datetime
 from decimal import Decimal
-from functools import lru_cache
 
-_SYMBOLS = str.maketrans(
-    {"−": "-", "×": r"\times ", "·": r"\cdot ", "π": r"\pi ", "∞": r"\infty ", "∪": r"\cup ", "±": r"\pm "}
-    | {"≤": r"\le ", "≥": r"\ge ", "≈": r"\approx ", "²": "^2", "³": "^3", "，": ",", "。": ".", "~": " "}
-)
-_TEXT = r"\\(?:text(?:bf|it|rm|normal|sf|tt)?|math(?:rm|bf|it|sf)|mbox|boldsymbol|boxed|fbox) ?\{([^{}]*)\}"
-_LAYOUT = [
-    (r"(?<=\d)(?:\{,\}|,\\! ?|\\[, ])(?=\d{3}(?!\d))", ""),
-    (
-        r"(\\\\)(?:\[\d\w+\])?|\\[,;:! ]|\\q?quad|\\displaystyle|\\(?:left|right|[bB]igg?[lr]?)(?![a-zA-Z])",
-        r"\1 ",
-    ),
-    (r"(\\\\)|\\?\$|\\[()\[\]]|[€£¥`\"✅]|\*\*(?!(?<=[\w)]\*\*)[\w(])", r"\1"),
-    (r"\\[dtc]frac", r"\\frac"),
-    (_TEXT, r" \1 "),
-    (_TEXT, r" \1 "),
-    (r"\s+", " "),
-    (r"^[ *_]+|[ *_.]+$", ""),
-]
-_NOTATION = [
-    (r"^(?i:(?:final )?answer ?: ?)|^\([A-E]\) (?=[-\d\\])|(?<=.) ?\\approx[^,]*$", ""),
-    (r"^\\(?:boxed|fbox) ?\{(.*)\}$", r"\1"),
-    (r"√ ?(?:\(([^()]*)\)|(\d+|\w))", r"\\sqrt{\1\2}"),
-    (r"(?<![\d.])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
-    (r"\^ ?\\circ|\^ ?\{ ?\\circ ?\}|\\degree", "°"),
-    (r"(sin|cos|tan|cot|sec|csc) ?(?:\( ?([\d.]+) ?° ?\)|([\d.]+) ?°)", r"\1(\\frac{\2\3\\pi}{180})"),
-    (r"(?<=[\d}]) ?° ?[CF]?$", " deg"),
-    ("°", ""),
-    (r"\\varnothing|∅", r"\\emptyset"),
-    (r" ?(?:\\?%|\bper ?cent\b)", "%"),
-    (r"(?<=\d)_ ?\{ ?(\d+) ?\}", r"_\1"),
-    (r"(?<=\d) ?\^?\{? ?(?:st|nd|rd|th) ?\}?$", ""),
-    (r"(?<![\\a-zA-Z])pi\b", r"\\pi"),
-    (r"\\binom ?(\d) ?(\d)", r"\\binom{\1}{\2}"),
-    (r"(?<![\\a-zA-Z_])([a-eim-z]) ?\((?=[^(),]+[-+][^(),]+\))", r"\1 \\cdot ("),  # a product, not a call
-]
-_REPEATING = re.compile(r"(?<![\d.])(\d*)\.(\d*)\\(?:overline|bar) ?\{?(\d+)\}?")
-_UPRIGHT = re.compile(r"\\(?:text|mathrm|mbox) ?\{ ?(?![ie]\})[^\W\d]")
-_UNITS = [
-    *("mm|millimet(?:er|re)", "cm|centimet(?:er|re)", "m|met(?:er|re)", "km|kilomet(?:er|re)", "mi|mile"),
-    *("in|inch|inche", "ft|foot|feet", "yd|yard", "g|gram", "kg|kilogram", "lb|pound", "oz|ounce"),
-    *("ml|millilit(?:er|re)", "l|lit(?:er|re)", "s|sec|second", "min|minute", "h|hr|hour", "day", "week"),
-    *("month", "year", "cent", "dollar", "deg|degree", "rad|radian", r"a\.?m", r"p\.?m"),
-]
-_UNIT = re.compile(rf"(?:(?:square|sq\.?|cubic) )?(?:{'|'.join(f'({unit})' for unit in _UNITS)})s?\b", re.I)
-_QUANTITY = re.compile(
-    r"((?:\\[a-zA-Z]++|[a-zA-Z] ?=|[^a-zA-Z])+?)(?<=[\d}i%)])( ?[^\W\d_](?:[^\W\d_]|[ /.]|\^\{?\d\}?)*+)"
-)
-_CHANGES_VALUE = re.compile(
-    r"\b(?:or|and|not|than|least|most|plus|minus|squared|cubed|factorial|dozen|hundred|thousand"
-    r"|[mb]illion|trillion|half|halves|thirds?|fourths?|sin|cos|tan|log|ln|[a-z]{0,3}xy[a-z]?|abc)s?\b"
-)
-_GROUPED = re.compile(r"(?<![\d,.])[1-9]\d{0,2}(?:[, ]\d{3})+(?!,?\d)")
-_NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]{1,4})?")
-_IN_BASE = re.compile(r"\(?([0-9A-F]+)\)?(?:_\{?(\d+)\}?)?")
-_CLOCK = re.compile(r"[012]?\d:[0-5]\d")
-_WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*")
+from pppo_megatron.rewards.labels import as_phrase, split_label
+from pppo_megatron.rewards.tokens import Tokens, is_enclosed, spelling, tokenize
+
+_INTEGER = re.compile(r"-?[0-9]+")
+_ANSWER_LABEL = re.compile(r"^\s*(?:\\text(?:bf)?\{\s*)?(?:final )?answer ?: ?\}?", re.I)
+_CLOCK = re.compile(r"[012]?\d(?::[0-5]\d){1,2}")
+_IN_BASE = re.compile(r"\(?([0-9A-F]+)\)?(?:_\{?\(?(\d+)\)?\}?)?")
+# A date, a range or a score. No set would leave such a difference or quotient in its gold unsimplified.
+_JOINED_NUMBERS = re.compile(r"\d+(?:-\d+)+|\d+(?:/\d+){2,}|\d+(?:\.\d+){2,}")
+_DATE_IN_DIGITS = re.compile(r"\d{4}([-/.])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2\d{4}|\d\d/\d\d/\d\d")
+_DATE_FORMATS = ("%Y-%m-%d", "%Y/%m/%d", "%B%d,%Y", "%b%d,%Y", "%d%B%Y", "%d%b%Y")
+_SETS_IN_WORDS = {
+    r"\emptyset": re.compile(r"no(?:real)?(?:solution|root)s?|emptyset"),
+    r"\mathbb{R}": re.compile(r"(?:all|any)?real(?:number)?s?"),
+}
 
 
-def _as_fraction(repeating: re.Match[str]) -> str:
-    whole, fixed, cycle = repeating.groups()
-    numerator = int(whole + fixed + cycle) - int(whole + fixed or 0)
-    return rf"\frac{{{numerator}}}{{{'9' * len(cycle)}{'0' * len(fixed)}}}"
-
-
-@lru_cache(maxsize=4096)
-def tidy(text: str) -> str:
-    """Drops fonts, spacing, delimiters, currency and Markdown."""
-    text = " ".join(text.translate(_SYMBOLS).split())
-    for pattern, replacement in _LAYOUT:
-        text = re.sub(pattern, replacement, text)
-    return text
-
-
-@lru_cache(maxsize=4096)
-def normalize(text: str) -> tuple[str, int | None]:
-    """The bare value, and which of the known units it came with."""
-    upright = bool(_UPRIGHT.search(text))
-    text = tidy(text)
-    for pattern, replacement in _NOTATION:
-        text = re.sub(pattern, replacement, text).strip()
-    text, unit = _split_unit(_REPEATING.sub(_as_fraction, text), upright)
-    if not re.search(r"[(\[]|\\\{", text):  # between brackets, commas separate entries
-        text = _GROUPED.sub(lambda number: re.sub("[, ]", "", number[0]), text)
-    return re.sub(r"^([-+]) ", r"\1", text), unit
-
-
-def _split_unit(text: str, upright: bool) -> tuple[str, int | None]:
-    """Letters after a number are a unit if they are a known one, a word, or set as text; else variables."""
-    quantity = _QUANTITY.fullmatch(text)
-    if not quantity or _CHANGES_VALUE.search(quantity[2]) or not re.search(r"\d|\\pi", quantity[1]):
-        return text, None
-    value, letters = quantity.groups()
-    if len(letters.partition("^")[0]) > 1 and (known := _UNIT.match(letters.strip())):
-        return value, known.lastindex
-    return (value if upright or re.match(r" [a-zA-Z]{3}| ?[\u4e00-\u9fff]", letters) else text), None
+def answer_tokens(text: str) -> Tokens:
+    """The tokens of a gold or an answer, without an "Answer:" inside it, and with sets in words as symbols."""
+    tokens = tokenize(_ANSWER_LABEL.sub("", text))
+    if is_enclosed(tokens) and tokens[0].text == "{" and all(token.text != "," for token in tokens):
+        tokens = tokens[1:-1]
+    if phrase := as_phrase(tokens):
+        for symbol, in_words in _SETS_IN_WORDS.items():
+            if in_words.fullmatch(phrase):
+                return tokenize(symbol)
+    return tokens
 
 
 def plain_verdict(gold: str, answer: str) -> bool | None:
     """Whether the two agree, or None where only algebra can tell."""
-    if tidy(gold) and _squeeze(tidy(gold)) == _squeeze(tidy(answer)):
-        return True
-    as_text = _UPRIGHT.search(gold)
-    (gold, gold_unit), (answer, unit) = normalize(gold), normalize(answer)
-    if not gold or not answer or (gold_unit and unit and gold_unit != unit):
+    if _INTEGER.fullmatch(gold) and _INTEGER.fullmatch(answer):
+        return int(gold) == int(answer)
+    gold_tokens = answer_tokens(gold)
+    tokens = answer_tokens(answer)
+    if not gold_tokens or not tokens:
         return False
-    if _NUMBER.fullmatch(gold) and _NUMBER.fullmatch(answer):
-        return Decimal(gold) == Decimal(answer)
-    if _squeeze(gold) == _squeeze(answer):
+    if spelling(tokenize(gold, group_thousands=False)) == spelling(tokenize(answer, group_thousands=False)):
         return True
-    # Letters in alphabetical order, such as "abc", are a product.
-    if _WORDS.fullmatch(gold) and (as_text or _is_word(gold) or gold.casefold() == answer.casefold()):
-        return _phrase(gold) == _phrase(answer)
-    if _CLOCK.fullmatch(gold) and _CLOCK.fullmatch(answer):  # not a ratio
-        return gold.lstrip("0") == answer.lstrip("0")
-    ours, theirs = _IN_BASE.fullmatch(gold), _IN_BASE.fullmatch(answer)
-    if ours and theirs and (ours[2] or theirs[2]):
-        same_base = ours[2] == theirs[2] or not (ours[2] and theirs[2])
-        return same_base and ours[1].lstrip("0") == theirs[1].lstrip("0")
+    if (gold_phrase := as_phrase(gold_tokens)) and not _lists_several(gold_tokens):
+        if gold_phrase in (as_phrase(tokens), spelling(tokens).casefold()):
+            return True
+        return None if any(token.text == "=" for token in tokens) else False
+    if (gold_date := _as_date(gold_tokens)) and (other_date := _as_date(tokens)):
+        return gold_date == other_date
+    gold_value, gold_label = split_label(gold_tokens)
+    value, label = split_label(tokens)
+    same = _same_value(gold_value, value)
+    return None if same is None else same and gold_label.agrees_with(label)
+
+
+def as_decimal(tokens: Tokens) -> Decimal | None:
+    """The number, if the tokens are one number with or without a sign."""
+    is_signed = len(tokens) == 2 and tokens[0].text in ("+", "-")
+    if (len(tokens) == 1 or is_signed) and tokens[-1].kind == "number":
+        return Decimal("".join(token.text for token in tokens))
     return None
 
 
-def _squeeze(text: str) -> str:
-    return re.sub(r"(?<!\d) | (?!\d)", "", text)
+def _same_value(gold_tokens: Tokens, tokens: Tokens) -> bool | None:
+    gold_number = as_decimal(gold_tokens)
+    number = as_decimal(tokens)
+    if gold_number is not None and number is not None:
+        return gold_number == number
+    gold = spelling(gold_tokens)
+    answer = spelling(tokens)
+    if gold == answer:
+        return True
+    if _CLOCK.fullmatch(gold) and _CLOCK.fullmatch(answer):  # times, and not ratios
+        return gold.lstrip("0") == answer.lstrip("0")
+    gold_digits = "".join(token.text for token in gold_tokens)
+    digits = "".join(token.text for token in tokens)
+    if _JOINED_NUMBERS.fullmatch(gold_digits) or _DATE_IN_DIGITS.fullmatch(digits):
+        return _without_padding(gold_digits) == _without_padding(re.sub(r"^[a-zA-Z]+=", "", digits))
+    gold_in_base = _IN_BASE.fullmatch(gold)
+    in_base = _IN_BASE.fullmatch(answer)
+    if gold_in_base and in_base and (gold_in_base[2] or in_base[2]) and re.search(r"\d", gold_in_base[1]):
+        same_base = gold_in_base[2] == in_base[2] or not (gold_in_base[2] and in_base[2])
+        return same_base and gold_in_base[1].lstrip("0") == in_base[1].lstrip("0")
+    return None
 
 
-def _is_word(text: str) -> bool:
-    return list(text) != sorted(set(text))
+def _lists_several(tokens: Tokens) -> bool:
+    return any(token.text in ("and", "or") for token in tokens)
 
 
-def _phrase(text: str) -> str:
-    return re.sub(r"^(?:an?|the) ", "", text.casefold())
+def _without_padding(numbers: str) -> str:
+    return re.sub(r"(?<!\d)0+(?=\d)", "", numbers)
+
+
+def _as_date(tokens: Tokens) -> date | None:
+    """A date with its year, in a form that leaves no doubt which number is the month."""
+    if 3 <= len(tokens) <= 5 and any(len(token.text) == 4 and token.text.isdigit() for token in tokens):
+        for form in _DATE_FORMATS:
+            with suppress(ValueError):
+                return datetime.strptime(spelling(tokens), form).date()
+    return None

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, Self
 
 from pppo_megatron.data.problem import Problem
-from pppo_megatron.errors import InputError
 from pppo_megatron.rewards.choice import choice_reward, chosen_letter, letter
 from pppo_megatron.rewards.extraction import final_reply, stated_answer
 from pppo_megatron.rewards.maths import Comparison, without_algebra
@@ -85,9 +84,6 @@ class Grader:
     def _load_verifier(self) -> Signature:
         try:
             return self._workers.load()
-        except InputError as error:
-            self.close()
-            raise InputError(f"grading.verifier={self._settings.verifier}: {error}") from None
         except BaseException:
             self.close()
             raise

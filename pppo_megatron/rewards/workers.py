@@ -18,6 +18,7 @@ from typing import Any
 import psutil
 
 from pppo_megatron.errors import InputError, RunError
+from pppo_megatron.rewards.fingerprint import describe
 from pppo_megatron.rewards.process import TICK_SECONDS, WorkerProcess
 from pppo_megatron.rewards.settings import GradingSettings
 from pppo_megatron.rewards.signature import Signature
@@ -74,7 +75,8 @@ class WorkerPool:
         self.waiting: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
         self.closing = threading.Event()
         self.calls_at_once = 1
-        self._async_calls = settings.async_calls
+        self._settings = settings
+        self._fingerprint = ""
         self._threads: list[threading.Thread] = []
         self._unanswered: set[Future[Verdict]] = set()
         self._lock = threading.Lock()
@@ -82,10 +84,14 @@ class WorkerPool:
     def load(self) -> Signature:
         """Starts the first process now, and waits for it. Raises InputError if the function is unfit."""
         loaded: Future[Signature] = Future()
+        self._fingerprint = describe(self._settings)
         self._add_worker(loaded)
-        signature = loaded.result()
+        try:
+            signature = loaded.result()
+        except InputError as error:
+            raise InputError(f"grading.verifier={self.verifier}: {error}") from None
         if signature.is_async:
-            self.calls_at_once = self._async_calls
+            self.calls_at_once = self._settings.async_calls
         return signature
 
     def submit(self, arguments: tuple[Any, ...], columns: dict[str, Any], subject: str) -> Future[Verdict]:
@@ -100,6 +106,11 @@ class WorkerPool:
             if len(self._threads) < min(needed, self.limits.workers):
                 self._add_worker(None)
         return call.future
+
+    def refuse_edited_verifier(self) -> None:
+        """A process that starts late must not grade by other code than the earlier ones."""
+        if self._fingerprint and describe(self._settings) != self._fingerprint:
+            raise InputError("its file was edited during the run")
 
     def close(self) -> None:
         with self._lock:
@@ -263,6 +274,7 @@ class _Supervisor:
         greeting = self._process.connection.recv()
         if isinstance(greeting, str):
             raise InputError(greeting)
+        self._pool.refuse_edited_verifier()
         return greeting
 
     def _stop(self) -> int | None:
