@@ -18,7 +18,7 @@ from pppo_megatron.ranks import local_ranks, run_ranks
 from pppo_megatron.rollout.engine import Sampling
 from pppo_megatron.rollout.sampler import Plan, stream_seed
 from pppo_megatron.run import Run
-from pppo_megatron.training.monitor import rollout_metrics
+from pppo_megatron.training.metrics import rollout_metrics
 from pppo_megatron.training.step import assess, learn
 from pppo_megatron.types import Group
 from pppo_megatron.world import World

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from pppo_megatron.config import Config
+from pppo_megatron.errors import RunError
 from pppo_megatron.model.build import build_model, start_parallel
 from pppo_megatron.model.loading import load_model
 from pppo_megatron.model.offload import Offload
@@ -148,6 +149,10 @@ class Policy:
         self._start_engine()
         self._restore()
         self.sync(self._version)
+        if self.world.broadcast(self.engine.levers):
+            raise RunError(
+                f"start the servers at rollout.sglang.urls without {' and '.join(levers)}: {fault}"
+            )
 
     def _disagreement(self, prompt: list[int], tokens: int) -> str | None:
         """What went wrong, if anything did. Outputs and continuations are judged apart, as they read KV differently."""

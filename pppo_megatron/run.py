@@ -14,7 +14,8 @@ from pppo_megatron.rollout.sampler import Sampler
 from pppo_megatron.start import Start, find_start
 from pppo_megatron.training import checkpoints
 from pppo_megatron.training.folder import RunFolder
-from pppo_megatron.training.monitor import Monitor, Stopwatch, check_logging
+from pppo_megatron.training.metrics import Stopwatch
+from pppo_megatron.training.monitor import Monitor, check_logging
 from pppo_megatron.training.saving import Saver
 from pppo_megatron.types import Group
 from pppo_megatron.world import World
@@ -56,7 +57,9 @@ class Run:
             with self.policy.trainer_at_hand() as trainer:
                 self._saver.save(trainer, self.progress, [self.folder.reference])
         first_step = self.progress.step + 1 if line_is_logged else self.progress.step
-        self._monitor = Monitor(self.config, self.folder, first_step, stack) if world.leads else None
+        self._monitor = (
+            Monitor(self.config, self.folder, self.source, first_step, stack) if world.leads else None
+        )
 
     def record_samples(self, groups: list[Group]) -> None:
         if self._monitor:

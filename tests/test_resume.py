@@ -121,7 +121,7 @@ def test_the_manuals_remedies_are_let_through_and_recorded(train, toy_task, tmp_
 
 def test_a_branch_draws_new_questions_and_outlives_its_parents_checkpoint(train, tmp_path):
     def questions(run):
-        return [line["question_id"] for path in sorted(run.glob("rollouts/*")) for line in lines(path)]
+        return [line["question_id"] for path in sorted(run.glob("rollouts/step-*")) for line in lines(path)]
 
     train(*GRPO, "checkpoint.keep_every=2")
     branch = [*GRPO, f"model.path={tmp_path}/run/checkpoints/step-000002"]

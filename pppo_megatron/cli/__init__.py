@@ -23,6 +23,7 @@ COMMANDS = {
     "job": "show or cancel a launched run",
     "eval": "measure a model's accuracy on benchmarks",
     "probe": "measure how strongly a model's openings decide its answers",
+    "show": "print what the model wrote in a run",
     "report": "make tables and a page from runs",
 }
 

@@ -5,6 +5,7 @@ from pydantic import Field
 
 from pppo_megatron.methods import budget
 from pppo_megatron.methods.base import Method
+from pppo_megatron.methods.lock_in import lock_in_metrics
 from pppo_megatron.methods.prefix import PrefixSettings, Schedule, prefix_length
 from pppo_megatron.methods.settings import AlgorithmSettings, NotNegative, Share
 from pppo_megatron.types import Group
@@ -84,6 +85,7 @@ class PPPO(Method):
         return by_token
 
     def metrics(self, groups: list[Group]) -> dict[str, float]:
+        figures = lock_in_metrics(groups)
         if self.allots_continuations:
-            return budget.savings([group.outputs for group in groups], self.continuations)
-        return {}
+            figures |= budget.savings([group.outputs for group in groups], self.continuations)
+        return figures

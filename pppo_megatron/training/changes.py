@@ -1,6 +1,7 @@
 """Which settings may differ when a run is resumed. A key that ends in a dot stands for its whole section."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from pppo_megatron.config import Config
@@ -64,7 +65,7 @@ def differences(before: Config, now: Config) -> dict[str, tuple[Any, Any]]:
     for key in new:
         if key not in old or is_in(key, OPERATIONAL) or old[key] == new[key]:
             continue
-        if key not in PATHS or _resolved(old[key]) != _resolved(new[key]):
+        if key not in PATHS or _identity(old[key]) != _identity(new[key]):
             changed[key] = (old[key], new[key])
     return changed
 
@@ -78,6 +79,10 @@ def is_in(key: str, keys: tuple[str, ...]) -> bool:
     return any(key == entry or (entry.endswith(".") and key.startswith(entry)) for entry in keys)
 
 
-def _resolved(value: Any) -> list[str]:
+def _identity(value: Any) -> list[Any]:
+    """What stays the same when a path is spelt another way, or when a launch runs its own copy of a user's code."""
+    file, _, name = str(value).rpartition(":")
+    if file.endswith(".py") and os.path.isfile(file):
+        return [Path(file).read_bytes(), name]
     paths = value if isinstance(value, list) else [value]
     return [os.path.realpath(os.path.expanduser(str(path))) for path in paths]

@@ -28,6 +28,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self.rollouts = self.path / "rollouts"
+        self.tokenizer = self.rollouts / "tokenizer.json"
         self.evaluations = self.path / "evaluations"
         self.final = self.path / "hf"
         self.best = self.path / "hf-best"
@@ -47,6 +48,15 @@ class RunFolder:
 
     def rollouts_of(self, step: int) -> Path:
         return self.rollouts / f"step-{step:06}.jsonl"
+
+    def validation_of(self, step: int) -> Path:
+        return self.rollouts / f"validation-{step:06}.jsonl"
+
+    def sampled_steps(self, validation: bool = False) -> dict[int, Path]:
+        """The files of training samples, or of validation samples, by their step and in order."""
+        kind = "validation" if validation else "step"
+        paths = self.rollouts.glob(f"{kind}-" + "[0-9]" * 6 + ".jsonl")
+        return dict(sorted((int(path.stem.removeprefix(f"{kind}-")), path) for path in paths))
 
     def latest_checkpoint(self) -> Path | None:
         return next(reversed(saved_steps(self.checkpoints).values()), None)
@@ -116,8 +126,11 @@ class RunFolder:
         kept = [row for row in self.read_metrics() if row["step"] < first_dropped]
         replace_text(self.metrics, "".join(map(_line, kept)))
         self.rollouts.mkdir(exist_ok=True)
-        for path in self.rollouts.glob("step-" + "[0-9]" * 6 + ".jsonl"):
-            if int(path.stem.removeprefix("step-")) > step:
+        for number, path in self.sampled_steps().items():
+            if number > step:
+                path.unlink()
+        for number, path in self.sampled_steps(validation=True).items():
+            if number >= first_dropped:
                 path.unlink()
         for number, folder in saved_steps(self.evaluations).items():
             if number >= first_dropped:

@@ -2,25 +2,25 @@
 
 import hashlib
 import importlib.util
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from statistics import fmean
-from time import perf_counter
+import textwrap
+import time
+from contextlib import ExitStack
 from typing import Any
 
 from tqdm import tqdm
 
 from pppo_megatron.config import Config
 from pppo_megatron.errors import InputError
-from pppo_megatron.training.folder import RunFolder
+from pppo_megatron.model.source import ModelSource
+from pppo_megatron.training.folder import RunFolder, replace_text
 from pppo_megatron.training.rollouts import write_rollouts
-from pppo_megatron.types import Group, Response
+from pppo_megatron.types import Group
 
 SHOWN = {
     "reward": "reward {:.2f}",
     "accuracy": "right {:.1%}",
     "eta": "η {:.0%}",
+    "lock_in": "lock-in {:.2f}",
     "truncation_rate": "cut off {:.0%}",
     "saved_share": "saved {:.0%}",
     "entropy": "entropy {:.2f}",
@@ -28,59 +28,14 @@ SHOWN = {
     "grad_norm": "grad {:.2g}",
     "clip_fraction": "clipped {:.1%}",
     "log_prob_gap": "gap {:.0e}",
-    "sample_seconds": "sample {:.1f}s",
-    "train_seconds": "train {:.1f}s",
-    "sync_seconds": "sync {:.1f}s",
+    "exhausted_answers": "timed out {}",
     "validation_accuracy": "validation {:.1%}",
 }
-
-
-def rollout_metrics(groups: list[Group], graded: bool) -> dict[str, float]:
-    """A step's figures that hold for any method. `graded` is False for a set that no grader can score."""
-    outputs = [output for group in groups for output in group.outputs]
-    continuations = [continuation for output in outputs for continuation in output.continuations]
-    responses: list[Response] = [*outputs, *continuations]
-    tokens = sum(len(output.ids) for output in outputs)
-    metrics = {
-        "reward": fmean(output.reward for output in outputs),
-        "truncation_rate": fmean(output.truncated for output in outputs),
-        # The mean of −log p over sampled tokens estimates the policy's entropy, with no pass over the logits.
-        "entropy": -sum(sum(output.log_probs or ()) for output in outputs) / tokens,
-        "output_tokens": tokens,
-        "prefix_tokens": sum(output.prefix_length for output in outputs),
-        "decoded_tokens": sum(output.decoded_tokens for output in outputs),
-        "exhausted_answers": sum(response.verdict.exhausted for response in responses),
-        "questions": len(groups),
-        "kept_questions": sum(group.kept for group in groups),
-    }
-    if graded:
-        metrics["accuracy"] = fmean(output.correct for output in outputs)
-        metrics["score"] = fmean(output.score for output in outputs)
-    # These openings are known to allow a right answer, so a fall here points at the untrained rest.
-    if finishes := [c.correct for output in outputs if output.correct for c in output.continuations]:
-        metrics["finish_accuracy"] = fmean(finishes)
-    figures = defaultdict(list)
-    for output in outputs:
-        for name, value in output.verdict.figures.items():
-            figures[f"verifier/{name}"].append(value)
-    return metrics | {name: fmean(values) for name, values in figures.items()}
-
-
-class Stopwatch:
-    """Seconds by phase."""
-
-    def __init__(self) -> None:
-        self._seconds: dict[str, float] = {}
-
-    @contextmanager
-    def __call__(self, phase: str) -> Iterator[None]:
-        start = perf_counter()
-        yield
-        self._seconds[phase] = self._seconds.get(phase, 0) + perf_counter() - start
-
-    def take(self) -> dict[str, float]:
-        seconds, self._seconds = self._seconds, {}
-        return {f"{phase}_seconds": value for phase, value in seconds.items()}
+SHOWN_UNLESS_ZERO = ("clip_fraction", "exhausted_answers")
+PHASES = ("sample", "train", "sync")
+SAMPLE_COLUMNS = ["question", "gold", "prefix", "rest", "score", "advantage"]
+SAMPLED_QUESTIONS = 2
+"""For this many of a step's questions, the best and the worst output go to TensorBoard and Weights & Biases."""
 
 
 def check_logging(config: Config) -> None:
@@ -88,13 +43,41 @@ def check_logging(config: Config) -> None:
         raise InputError("logging.wandb_project is set, but the wandb package is not installed")
 
 
+def terminal_line(metrics: dict[str, Any], seconds_left: float | None) -> str:
+    parts = [f"step {metrics['step']}"]
+    for name, form in SHOWN.items():
+        value = metrics.get(name)
+        if value is not None and (value or name not in SHOWN_UNLESS_ZERO):
+            parts.append(form.format(value))
+    parts += [f"{name} {value:.1%}" for name, value in metrics.items() if _is_benchmark_accuracy(name)]
+    if "step_seconds" in metrics:
+        phases = ", ".join(f"{phase} {metrics.get(f'{phase}_seconds', 0):.1f}" for phase in PHASES)
+        parts.append(f"{metrics['step_seconds']:.1f}s ({phases})")
+    if seconds_left is not None:
+        parts.append(f"{tqdm.format_interval(seconds_left)} left")
+    return " | ".join(parts)
+
+
+def _is_benchmark_accuracy(name: str) -> bool:
+    return name.startswith("evaluation/") and name.count("/") == 1
+
+
 class Monitor:
     """Lives on the leading rank. `stack` closes it."""
 
-    def __init__(self, config: Config, folder: RunFolder, first_step: int, stack: ExitStack) -> None:
-        self.folder, self.board, self.wandb = folder, None, None
-        done = max(first_step - 1, 0)
-        self.bar = stack.enter_context(tqdm(desc="steps", total=config.steps, initial=done, disable=None))
+    def __init__(
+        self, config: Config, folder: RunFolder, source: ModelSource, first_step: int, stack: ExitStack
+    ) -> None:
+        """`first_step` is the first whose line is still to be logged."""
+        self.config = config
+        self.folder = folder
+        self.decode = source.decode
+        self.board: Any = None
+        self.wandb: Any = None
+        self._started = time.monotonic()
+        self._timed_steps = 0
+        # For `pppo show`, which must work before there is a checkpoint.
+        replace_text(folder.tokenizer, source.tokenizer.backend_tokenizer.to_str())
         if config.logging.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -105,27 +88,53 @@ class Monitor:
             import wandb
 
             name = hashlib.sha256(bytes(folder.path.resolve())).hexdigest()[:16]  # the same when resumed
-            run = wandb.init(
-                project=project, id=name, resume="allow", dir=folder.path, config=config.model_dump()
-            )
+            settings = config.model_dump(mode="json")
+            run = wandb.init(project=project, id=name, resume="allow", dir=folder.path, config=settings)
             run.define_metric("*", step_metric="step")
             self.wandb = stack.enter_context(run)
 
     def record_samples(self, step: int, groups: list[Group]) -> None:
-        write_rollouts(self.folder.rollouts_of(step), groups)
+        write_rollouts(self.folder.rollouts_of(step), groups, self.config.logging.rollout_tokens)
+        if self.board:
+            for number, sample in enumerate(self._some_samples(groups)):
+                text = "\n".join(f"{name}: {cell}" for name, cell in zip(SAMPLE_COLUMNS, sample, strict=True))
+                # TensorBoard reads Markdown, in which an indented block stays text.
+                self.board.add_text(f"samples/{number}", textwrap.indent(text, "    ", lambda _: True), step)
+        if self.wandb:
+            import wandb
+
+            table = wandb.Table(columns=list(SAMPLE_COLUMNS), data=self._some_samples(groups))
+            self.wandb.log({"step": step, "samples": table})
 
     def record(self, metrics: dict[str, Any]) -> None:
-        step = metrics["step"]
-        if step:
-            self.bar.update()
         self.folder.add_metrics(metrics)
-        shown = [form.format(metrics[name]) for name, form in SHOWN.items() if metrics.get(name) is not None]
-        shown += [f"{name} {value:.1%}" for name, value in metrics.items() if name.startswith("evaluation/")]
         with tqdm.external_write_mode():
-            print(f"step {step}", *shown, sep=" | ", flush=True)
+            print(terminal_line(metrics, self._seconds_left(metrics)), flush=True)
         if self.board:
             for name, value in metrics.items():
                 if name != "step" and isinstance(value, int | float):
-                    self.board.add_scalar(name, value, step)
+                    self.board.add_scalar(name, value, metrics["step"])
         if self.wandb:
             self.wandb.log(metrics)
+
+    def _seconds_left(self, metrics: dict[str, Any]) -> float | None:
+        """At the pace of this process's steps so far, their validations and saves included."""
+        if "step_seconds" not in metrics:
+            self._started = time.monotonic()
+            return None
+        self._timed_steps += 1
+        steps_left = self.config.steps - metrics["step"]
+        return (time.monotonic() - self._started) / self._timed_steps * steps_left if steps_left else None
+
+    def _some_samples(self, groups: list[Group]) -> list[list[Any]]:
+        samples = []
+        for group in groups[:SAMPLED_QUESTIONS]:
+            problem = group.prompt.problem
+            ranked = sorted(group.outputs, key=lambda output: output.reward)
+            for output in (ranked[-1], ranked[0]):
+                prefix = self.decode(output.ids[: output.prefix_length])
+                rest = self.decode(output.ids[output.prefix_length :])
+                samples.append(
+                    [problem.question, problem.answer, prefix, rest, output.score, output.advantage]
+                )
+        return samples

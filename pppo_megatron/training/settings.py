@@ -59,5 +59,7 @@ class CheckpointSettings(Section):
 class LoggingSettings(Section):
     tensorboard: bool = True
     """Write TensorBoard events into the run's folder."""
+    rollout_tokens: int | None = Field(default=400_000, ge=0)
+    """The most token ids that are kept of a step's samples, and of a validation's: about 2.5 MB. `null` keeps all."""
     wandb_project: str | None = None
     """Log to this Weights & Biases project too. Needs the `wandb` extra."""
