@@ -4,9 +4,12 @@ from statistics import fmean
 
 from pppo_megatron.evaluation.evaluation import evaluate
 from pppo_megatron.evaluation.samples import SavedSampler
+from pppo_megatron.evaluation.statistics import accuracy
 from pppo_megatron.rollout.engine import Sampling
 from pppo_megatron.rollout.sampler import Plan, stream_seed
 from pppo_megatron.run import Run
+from pppo_megatron.training.metrics import cut_off_metrics
+from pppo_megatron.training.rollouts import write_rollouts
 
 
 def measure(run: Run) -> dict[str, float]:
@@ -36,11 +39,18 @@ def _validate(run: Run) -> dict[str, float]:
     seed = stream_seed(config.seed, "validation", run.progress.step)
     with run.clock("validation"):
         groups = run.sampler.sample(run.inputs.validation, plan, seed, "validating")
+    if run.world.leads:
+        write_rollouts(run.folder.validation_of(run.progress.step), groups, config.logging.rollout_tokens)
     outputs = [output for group in groups for output in group.outputs]
-    return {
-        "validation_accuracy": fmean(output.correct for output in outputs),
-        "validation_score": fmean(output.score for output in outputs),
+    estimate = accuracy([[output.correct for output in group.outputs] for group in groups])
+    figures = {
+        "accuracy": estimate.mean,
+        "accuracy_low": estimate.low,
+        "accuracy_high": estimate.high,
+        "score": fmean(output.score for output in outputs),
+        **cut_off_metrics(outputs),
     }
+    return {f"validation_{name}": value for name, value in figures.items()}
 
 
 def _benchmarks(run: Run) -> dict[str, float]:
