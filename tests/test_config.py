@@ -7,7 +7,10 @@ import pytest
 
 from pppo_megatron.cli import main
 from pppo_megatron.config import RECIPES, changed_meaning, load_config
+from pppo_megatron.data.settings import DataSettings, FormatSettings
 from pppo_megatron.errors import InputError
+from pppo_megatron.parsing import fields, load_settings
+from pppo_megatron.section import Section
 
 MINIMAL = "model:\n  path: m\ndata:\n  train: d\noutput_dir: o\n"
 
@@ -101,12 +104,55 @@ def test_a_bad_setting_is_named(recipe, capsys, override, message):
         (MINIMAL + "#" * 2**18, "over the limit of 256 KiB"),
         (MINIMAL + "optimizer:\n  lr:\xa01e-6", "optimizer is a section.*no-break space"),
         (MINIMAL + "steps:", "steps has no value"),
+        (
+            f"toy_task: &a {'x' * 120_000}\nevaluation.benchmarks: [{'*a,' * 40_000}]",
+            "all of them for 256 KiB",
+        ),
+        (f"? {'x' * 100_000}\n:\n" + "".join(f" k{i}: 1\n" for i in range(9000)), "a key of over 200"),
+        (MINIMAL + "data.template: {question}", "quote a text that starts with a brace"),
     ],
-    ids=["empty", "incomplete", "repeated", "tab", "nested", "alias", "huge", "no-break space", "no value"],
+    ids=lambda value: ascii(value)[-24:],
 )
 def test_a_bad_recipe_is_named(recipe, text, message):
     with pytest.raises(InputError, match=message):
         load_config(recipe(text))
+
+
+def test_a_long_bad_value_gives_a_short_message(recipe):
+    with pytest.raises(InputError) as refusal:
+        load_config(recipe(MINIMAL + f"data.stop: [{'[x],' * 2000}]\nsteps: {'x' * 100_000}"))
+    assert len(str(refusal.value)) < 2000
+
+
+class Outer(Section):
+    data: FormatSettings = FormatSettings()
+    lr: float = 1.0
+    folder: str = ""
+
+
+def test_python_values_and_a_chosen_section_class():
+    values = {
+        "lr": 1e-5,
+        "folder": Path("a/b"),
+        "data": {"train": [Path("x.csv"), "y.csv"]},
+        "data.stop": "\n",
+    }
+    loaded = load_settings(Outer, ["data.thinking=false"], values, sections={"data": DataSettings})
+    assert (loaded.lr, loaded.folder) == (1e-5, "a/b")
+    assert loaded.data == DataSettings(train=("x.csv", "y.csv"), stop=("\n",), thinking=False)
+    assert "data.train" in dict(fields(Outer, sections={"data": DataSettings}))
+    with pytest.raises(InputError, match=r"^data\.train must be set"):
+        load_settings(Outer, sections={"data": DataSettings})
+    with pytest.raises(InputError, match=r"unknown setting 'data\.train'"):
+        load_settings(Outer, values=values)
+
+
+def test_a_text_may_start_with_a_bracket():
+    overrides = ["train=[a.csv, b.csv]", "system=[Rules] Be: brief", "chat_template=[INST] {{ messages }}"]
+    loaded = load_settings(DataSettings, overrides)
+    assert loaded.sources == ("a.csv", "b.csv")
+    assert (loaded.system, loaded.chat_template) == ("[Rules] Be: brief", "[INST] {{ messages }}")
+    assert load_settings(DataSettings, values=loaded.model_dump(mode="json")) == loaded
 
 
 def test_only_changes_of_meaning_are_reported(recipe):

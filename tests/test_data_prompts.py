@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from pppo_megatron.data.instructions import has_instruction
-from pppo_megatron.data.problem import Problem, Prompt
+from pppo_megatron.data.problem import Message, Problem, Prompt
 from pppo_megatron.data.prompts import build_prompts
 from pppo_megatron.data.reading import read_problems
 from pppo_megatron.data.settings import DataSettings
@@ -39,6 +39,49 @@ def test_qwen3_template(shared_data):
     text = f"<|im_start|>user\nQ?\n\n{INSTRUCTION}<|im_end|>\n<|im_start|>assistant\n"
     assert build(template, "Q?") == [(text, False)]
     assert build(template, "Q?", thinking=False) == [(text + "<think>\n\n</think>\n\n", False)]
+
+
+def chat_prompt(template, *earlier, **settings):
+    tokenizer = byte_tokenizer(template)
+    problem = Problem("id", "Q?", "1", earlier=tuple(Message(*message) for message in earlier))
+    [prompt] = build_prompts([problem], tokenizer, DataSettings(train="x", instruction="Go.", **settings))
+    return tokenizer.decode(prompt.ids)
+
+
+def test_earlier_messages_are_sent_in_their_roles(shared_data):
+    template = json.loads((shared_data / "qwen3_tokenizer_config.json").read_text())["chat_template"]
+    earlier = [("system", "Be brief."), ("user", "1+1?"), ("assistant", "2")]
+    turns = [f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in [*earlier, ("user", "Q?\n\nGo.")]]
+    assert chat_prompt(template, *earlier) == "".join(turns) + "<|im_start|>assistant\n"
+
+
+def test_a_system_message_that_gives_an_instruction_is_the_only_one():
+    assert chat_prompt(None, ("system", INSTRUCTION)) == f"<s>{INSTRUCTION}\n\nQ?"
+
+
+def test_a_base_models_template_from_a_text_or_a_file(tmp_path):
+    jinja = "User: {{ messages[-1].content }} Assistant:"
+    (tmp_path / "base.jinja").write_text(jinja)
+    for named in (jinja, str(tmp_path / "base.jinja")):
+        assert chat_prompt(None, chat_template=named) == "User: Q?\n\nGo. Assistant:"
+        assert chat_prompt(TEMPLATE, chat_template=named) == "User: Q?\n\nGo. Assistant:"
+        assert DataSettings(train="x", chat_template=named).wording["chat_template"] == jinja
+    with pytest.raises(ValueError, match="neither a Jinja template nor a file"):
+        DataSettings(train="x", chat_template="absent.jinja")
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("{{ raise_exception('no system role') }}", "no system role.*data.system_role=false"),
+        ("{{ messages[-1].content }}", "leaves out the system message"),
+        ("{{ messages[0].content }}", "leaves out the user message"),
+        ("{% for %}", "chat template failed"),
+    ],
+)
+def test_a_template_that_loses_a_message_is_refused(template, cause):
+    with pytest.raises(InputError, match=cause):
+        chat_prompt(template, ("system", "Be brief."))
 
 
 def test_one_start_token_and_open_thinking():
@@ -118,6 +161,13 @@ def test_draw_slices_one_stream_of_whole_epochs(size, position, count, seed):
     stream = draw(numbered(size), 0, 60 * size, seed)
     assert draw(numbered(size), position, count, seed) == stream[position : position + count]
     assert sorted(numbers(stream[position * size : (position + 1) * size])) == list(range(size))
+
+
+@given(st.integers(0, 9), st.integers())
+def test_problems_that_share_a_question_stay_on_one_side(size, seed):
+    prompts = [Prompt(Problem(f"{i // 3}-{i}", "Q", "1"), [i // 3]) for i in range(90)]
+    train, validation = hold_out(prompts, size, seed)
+    assert len(validation) == size // 3 * 3 and not set(numbers(train)) & set(numbers(validation))
 
 
 def test_seeds_and_epochs_differ():

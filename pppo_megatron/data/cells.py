@@ -4,7 +4,6 @@ import ast
 import hashlib
 import re
 import unicodedata
-import warnings
 from datetime import date, time
 from decimal import Decimal
 from numbers import Real
@@ -28,6 +27,8 @@ _BROKEN_COMMAND = re.compile(
     """,
     re.VERBOSE,
 )
+# Doubled as it should be, or single and no escape.
+_BACKSLASH_OF_LATEX = re.compile(r"""\\\\|\\(?!["']|[nt](?![a-z])|u[0-9a-fA-F]{4})""")
 _QUOTED_LIST = re.compile(r"""\[\s*["'].*["']\s*\]""", re.DOTALL)
 
 
@@ -77,11 +78,13 @@ def unquoted_list(cell: Any) -> Any:
     """The list, if the cell is a text such as `["42"]` that spells a list of texts. Otherwise the cell."""
     if not isinstance(cell, str) or not _QUOTED_LIST.fullmatch(cell.strip()):
         return cell
+    literal = _BACKSLASH_OF_LATEX.sub(r"\\\\", cell.strip())
+    literal = re.sub(r"'\s+'", "', '", literal)  # numpy prints a list without commas
     try:
-        with warnings.catch_warnings(action="ignore"):  # `\sqrt` is no escape, and rightly stays as it is
-            return ast.literal_eval(re.sub(r"'\s+'", "', '", cell.strip()))  # numpy prints no commas
+        items = ast.literal_eval(literal)
     except (ValueError, SyntaxError, TypeError):
         return cell
+    return items if isinstance(items, list) else cell
 
 
 def is_chat(cell: Any) -> bool:
@@ -120,8 +123,7 @@ def with_backslashes_restored(cell: Any, is_formula: bool = False) -> Any:
     """
 
     def restore(match: re.Match[str]) -> str:
-        before = match.string[max(0, match.start() - 2000) : match.start()]
-        if match["also_a_word"] and not is_formula and not _ends_inside_a_formula(before):
+        if match["also_a_word"] and not is_formula and not _in_a_formula(match.string, match.start()):
             return match[0]
         return "\\" + _ESCAPE_LETTERS[match[0]]
 
@@ -137,9 +139,13 @@ def with_backslashes_restored(cell: Any, is_formula: bool = False) -> Any:
     return cell
 
 
-def _ends_inside_a_formula(text: str) -> bool:
-    dollars = text.replace("$$", "").replace(r"\$", "").count("$")
-    return dollars % 2 == 1 or text.count(r"\(") > text.count(r"\)")
+def _in_a_formula(text: str, place: int) -> bool:
+    r"""Between `\(` and `\)`, or between single dollar signs that are not those of prices."""
+    before = text[max(0, place - 2000) : place].replace("$$", "").replace(r"\$", "")
+    closes = re.match(r"[^$]*\$(?!\d)", text[place : place + 2000])
+    if before.count("$") % 2 == 1 and closes:
+        return True
+    return before.count(r"\(") > before.count(r"\)")
 
 
 def squeezed(text: str) -> str:

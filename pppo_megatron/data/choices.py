@@ -10,11 +10,13 @@ from pppo_megatron.data.cells import as_text, digest, unquoted_list
 from pppo_megatron.errors import InputError
 
 INSTRUCTION = "Answer with the letter of the right choice."
-_LETTER = re.compile(r"\(?([A-Za-z])\s?[).:]?")
+_LETTER = re.compile(r"\(?([A-Za-z])(?:\s?[).:](?:\s.*)?)?")
 
 
 @dataclass(frozen=True)
 class Options:
+    """The options of one question."""
+
     texts: list[str]
     labels: list[str]
     """The set's own name for each, such as `1` or `A`. Empty if it gives none."""
@@ -26,6 +28,9 @@ class Options:
         lines = [f"({letter}) {text}" for letter, text in zip(ascii_uppercase, self.texts, strict=False)]
         return self.written or "\n".join(lines)
 
+    def after(self, question: str) -> str:
+        return f"{question}\n\n{self.listing}\n\n{INSTRUCTION}"
+
 
 def read_options(cells: Sequence[Any]) -> Options | None:
     """From one cell that holds them all, or from a cell for each. None if the row has none."""
@@ -36,7 +41,7 @@ def read_options(cells: Sequence[Any]) -> Options | None:
         case [{"label": _, "text": _}, *_] if all(isinstance(option, dict) for option in cell):
             labels = [option.get("label") for option in cell]
             texts = [option.get("text") for option in cell]
-        case dict():
+        case dict() if all(len(label) == 1 for label in cell):
             labels = sorted(label for label in cell if cell[label] is not None)
             texts = [cell[label] for label in labels]
         case list():
@@ -70,15 +75,24 @@ def gold_letters(questions: Sequence[tuple[Options, str]]) -> list[str] | None:
     A set names its golds in one way: by letter or label, by the option's text, or by its place from 0 or from 1.
     The way is the one that fits every row, and failing that the one that fits most. A row that it misses gets "".
     """
-    ways = [_by_label, _by_text, _from_zero, _from_one]
-    readings = [[way(options, gold) for options, gold in questions] for way in ways]
-    fits = [sum(map(bool, letters)) for letters in readings]
-    best = [letters for letters, fit in zip(readings, fits, strict=True) if fit == max(fits)]
-    if max(fits) <= len(questions) / 2:
+    readings = []
+    for way in (_by_label, _by_text, _from_zero, _from_one):
+        readings.append([way(options, gold) for options, gold in questions])
+    fewest_misses = min(letters.count("") for letters in readings)
+    if fewest_misses > len(questions) / 2:
         return None
-    if best[0] is readings[0] or all(letters == best[0] for letters in best):
+    best = [letters for letters in readings if letters.count("") == fewest_misses]
+    labels_fit = best[0] is readings[0]
+    if labels_fit or all(letters == best[0] for letters in best):
         return best[0]
     return None
+
+
+def golds_are_values(questions: Sequence[tuple[Options, str]]) -> bool:
+    """Whether the golds are the right options themselves, and not their letters or places."""
+    if any(_by_label(options, gold) for options, gold in questions):
+        return False
+    return all(options.written or _by_text(options, gold) for options, gold in questions)
 
 
 def _letter_at(options: Options, place: int) -> str:
@@ -91,11 +105,9 @@ def _by_label(options: Options, gold: str) -> str:
     letter = _LETTER.fullmatch(gold)
     if not letter:
         return ""
-    return (
-        letter[1].upper()
-        if options.written
-        else _letter_at(options, ascii_uppercase.index(letter[1].upper()))
-    )
+    if options.written:
+        return letter[1].upper()
+    return _letter_at(options, ascii_uppercase.index(letter[1].upper()))
 
 
 def _by_text(options: Options, gold: str) -> str:

@@ -2,10 +2,15 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from pppo_megatron.data.cells import digest
-from pppo_megatron.data.instructions import without_stock_instructions
+from pppo_megatron.data.cells import digest, squeezed, with_backslashes_restored
+from pppo_megatron.data.instructions import (
+    has_instruction,
+    without_any_instruction,
+    without_stock_instructions,
+)
 from pppo_megatron.data.problem import Problem
 
 _LAYOUT = re.compile(
@@ -27,18 +32,29 @@ def question_key(problem: Problem) -> str:
 
 
 def known_keys(problems: Iterable[Problem]) -> set[str]:
-    """The `question_key` of every question that these problems ask, with or without a template around it."""
+    """The `question_key` of every question that these problems ask, with or without what surrounds it."""
     keys = set()
     for problem in problems:
         keys.add(question_key(problem))
-        keys.update(digest(loose_key(form)) for form in problem.bare_forms)
+        forms = {with_backslashes_restored(form) for form in (problem.question, *problem.bare_forms)}
+        forms |= {without_any_instruction(form) for form in forms if has_instruction(form)}
+        if not problem.earlier:
+            forms.discard(problem.question)
+        keys.update(digest(loose_key(form)) for form in forms if form)
     return keys
 
 
 def without_problems(problems: Sequence[Problem], others: Sequence[Problem]) -> list[Problem]:
     """`problems`, less those whose question is also in `others`."""
-    ids = {other.id for other in others}
-    keys = {question_key(other) for other in others}
-    return [
-        problem for problem in problems if problem.id not in ids and keys.isdisjoint(known_keys([problem]))
-    ]
+    ids = {other.question_id for other in others}
+    # Puzzles that differ only in punctuation, such as mazes, share one key, which then identifies none of them.
+    askers = Counter(key for key, _ in {(question_key(other), other.question_id) for other in others})
+    keys = {key for key, count in askers.items() if count == 1}
+    return [p for p in problems if p.question_id not in ids and keys.isdisjoint(known_keys([p]))]
+
+
+def contains(text: str, part: str) -> bool:
+    """Whether `part` stands in `text`, in any spelling."""
+    if squeezed(part) in squeezed(text):
+        return True
+    return bool(loose_key(part)) and loose_key(part) in loose_key(text)

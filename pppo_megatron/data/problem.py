@@ -37,7 +37,12 @@ class Problem:
     earlier: tuple[Message, ...] = ()
     """The messages before the question: a system message, or the turns of a chat."""
     bare_forms: tuple[str, ...] = ()
-    """The question without what a template or an instruction put around it. A benchmark's is found by these too."""
+    """The question without its template, options or system message. A benchmark's is also found by these."""
+
+    @property
+    def question_id(self) -> str:
+        """The part of the id that is the same for all problems that ask this question."""
+        return self.id.partition("-")[0]
 
 
 @dataclass(frozen=True, slots=True)

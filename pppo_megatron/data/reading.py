@@ -4,11 +4,12 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 from pppo_megatron.data.cells import digest, printable, squeezed
 from pppo_megatron.data.columns import Needs
 from pppo_megatron.data.problem import Problem
-from pppo_megatron.data.rows import DistinctRow, read_rows
+from pppo_megatron.data.rows import DistinctRow, RowReader
 from pppo_megatron.data.settings import DataSettings
 from pppo_megatron.data.sources import blaming, tables_of
 from pppo_megatron.errors import InputError
@@ -39,23 +40,26 @@ def read_problems(
         InputError: A set cannot be read, could be read in two ways, or holds no usable problem.
     """
     raw_golds = for_verifier and settings.gold == "cell"
-    needs = Needs(need_golds and not for_verifier, columns, optional_columns, raw_golds)
+    needs = Needs(need_golds and not for_verifier, raw_golds, columns, optional_columns)
     tables: dict[str, list[DistinctRow]] = {}
     for source in settings.sources:
         with blaming(source):
             openers = tables_of(source, settings)
         for name, open_table in openers.items():
             with blaming(name):
-                tables[name], layout = read_rows(open_table(), settings, needs, seed)
-            used = ", ".join(layout.read)
+                reader = RowReader(open_table(), settings, needs, seed)
+                tables[name] = reader.read()
+            used = ", ".join(reader.layout.read)
             log.info("%s", printable(f"{name}: read {_count(tables[name])} rows from the columns {used}"))
 
-    rows = [row for table in tables.values() for row in table]
+    rows = list(chain.from_iterable(tables.values()))
     problems = _merge(rows, raw_golds)
     for name, table in tables.items():
         _report_dropped(printable(name), table)
     if not problems:
-        raise InputError(f"{settings.name}: none of its {_count(rows)} rows holds a usable problem.")
+        reasons = " and rows ".join(dict.fromkeys(row.dropped for row in rows))
+        cause = f": it has only rows {reasons}" if rows else ""
+        raise InputError(f"{settings.name}: none of its {_count(rows)} rows holds a usable problem{cause}.")
     if not raw_golds and len({bool(problem.answer) for problem in problems}) > 1:
         raise InputError(f"{settings.name}: some of these files have golds and some have none. Use one kind.")
     merged = _count([row for row in rows if not row.dropped]) - len(problems)
@@ -65,22 +69,25 @@ def read_problems(
 
 def _merge(rows: list[DistinctRow], raw_golds: bool) -> list[Problem]:
     """One problem for each question and variant of it. Rows whose answers conflict are marked as dropped."""
-    questions: dict[str, dict[str, list[DistinctRow]]] = defaultdict(lambda: defaultdict(list))
+    by_question = defaultdict(list)
     for row in rows:
         if row.problem:
-            questions[row.problem.id][_variant(row.problem, raw_golds)].append(row)
+            by_question[row.problem.id].append((row, row.problem))
 
     problems = []
-    for variants in questions.values():
-        for variant, same in variants.items():
-            alike = [row.problem for row in same if row.problem]
-            if len({_answers(problem) for problem in alike}) > 1:
-                for row in same:
+    for asking in by_question.values():
+        variants = defaultdict(list)
+        for row, problem in asking:
+            variants[_variant(problem, raw_golds)].append((row, problem))
+        for variant, alike in variants.items():
+            first = alike[0][1]
+            if any(_answers(problem) != _answers(first) for _, problem in alike[1:]):
+                for row, _ in alike:
                     row.dropped = "that give one question conflicting answers"
             elif len(variants) > 1:
-                problems.append(replace(alike[0], id=f"{alike[0].id}-{digest(variant)[:8]}"))
+                problems.append(replace(first, id=f"{first.id}-{digest(variant)[:8]}"))
             else:
-                problems.append(alike[0])
+                problems.append(first)
     return problems
 
 

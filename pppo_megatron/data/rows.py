@@ -1,41 +1,32 @@
 """From one table's rows to problems."""
 
+import logging
 import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from string import ascii_uppercase
 from typing import Any
 
 from pppo_megatron.data import choices, golds
-from pppo_megatron.data.cells import as_chat, as_text, as_value, digest, is_chat, with_backslashes_restored
-from pppo_megatron.data.columns import (
-    DIALOGUES,
-    SOLUTIONS,
-    Layout,
-    Needs,
-    layout_by_names,
-    plain_name,
-    refuse_unread_parts,
-    settle,
-)
-from pppo_megatron.data.instructions import (
-    has_instruction,
-    without_any_instruction,
-    without_stock_instructions,
-)
-from pppo_megatron.data.overlap import loose_key
-from pppo_megatron.data.problem import Message, Problem
+from pppo_megatron.data.cells import as_text, as_value, digest, with_backslashes_restored
+from pppo_megatron.data.columns import DIALOGUES, SOLUTIONS, Needs, layout_by_names, plain_name
+from pppo_megatron.data.doubts import refuse_unread_parts, settle
+from pppo_megatron.data.instructions import without_stock_instructions
+from pppo_megatron.data.overlap import contains
+from pppo_megatron.data.problem import AnswerType, Message, Problem
+from pppo_megatron.data.questions import read_question, with_system_settings
 from pppo_megatron.data.settings import DataSettings
 from pppo_megatron.data.tables import Table
 from pppo_megatron.errors import InputError
+
+log = logging.getLogger(__name__)
 
 EMPTY = "with an empty question or answer"
 
 
 @dataclass(slots=True)
 class DistinctRow:
-    """A row and its copies, and what became of them."""
+    """A row with its copies, and what became of them."""
 
     number: int
     """Where it first stands, from 1."""
@@ -48,252 +39,213 @@ class DistinctRow:
     """Why it gives no problem, in words that follow "dropped 3 rows"."""
 
 
-def read_rows(
-    table: Table, settings: DataSettings, needs: Needs, seed: int
-) -> tuple[list[DistinctRow], Layout]:
-    """The table's distinct rows, each with its problem or the reason why it has none."""
-    layout = layout_by_names(table, settings, needs)
-    everything = _distinct_rows(table, layout.read + layout.suspects)
-    for row in everything:
-        if _repeats_the_header(row, layout):
-            row.dropped = "that repeat the header"
-    rows = [row for row in everything if not row.dropped]
-    settle(layout, [row.cells for row in rows], settings)
+class RowReader:
+    """Reads one table. Some choices, such as whether a gold counts options from 0, need all of its rows."""
 
-    for row in rows:
-        with _blaming(row):
-            if table.is_json and not settings.as_written:
-                _restore_backslashes(row, layout)
-            if layout.options:
-                row.options = choices.read_options([row.cells[column] for column in layout.options])
-            row.answers = _answers(row, layout, settings, needs, table.is_json)
-    _read_decimal_commas(rows, table, settings, needs)
-    _letter_the_golds(rows, layout, needs)
+    def __init__(self, table: Table, settings: DataSettings, needs: Needs, seed: int) -> None:
+        self.table = table
+        self.settings = settings
+        self.needs = needs
+        self.seed = seed
+        self.layout = layout_by_names(table, settings, needs)
+        self.restores_backslashes = table.is_json and not settings.as_written
 
-    if layout.answer and plain_name(layout.answer) in SOLUTIONS + DIALOGUES:
-        _check_solutions(rows, layout, needs)
-    for row in rows:
-        with _blaming(row):
-            problem = _problem(row, layout, settings, needs, seed)
-        row.dropped = _reason_to_drop(problem, layout, settings, needs)
-        if not row.dropped:
-            row.problem = problem
-    return everything, layout
+    def read(self) -> list[DistinctRow]:
+        """The distinct rows, each with its problem or with the reason why it has none."""
+        distinct = self._distinct_rows()
+        self._drop_repeated_headers(distinct)
+        rows = [row for row in distinct if not row.dropped]
+        settle(self.layout, [row.cells for row in rows], self.settings)
+        if self.restores_backslashes:
+            self._restore_backslashes(rows)
+        if self.layout.options:
+            _for_each(rows, self._read_options)
+        if self.layout.answer:
+            _for_each(rows, self._read_answers)
+            self._read_decimal_commas([row for row in rows if row.answers and not row.options])
+            self._letter_the_golds([row for row in rows if row.answers and row.options])
+            self._check_solutions(rows)
+        _for_each(rows, self._make_problem)
+        return distinct
 
+    @property
+    def _answer_name(self) -> str:
+        return plain_name(self.layout.answer or "")
 
-def _distinct_rows(table: Table, columns: list[str]) -> list[DistinctRow]:
-    """Copies cost no memory and little time: DAPO has 100 of every row."""
-    rows: dict[bytes, DistinctRow] = {}
-    for number, cells in enumerate(table.select(columns), 1):
-        key = pickle.dumps(cells)  # a cell may be a list, which has no hash
-        row = rows.get(key)
-        if row is None:
-            row = rows[key] = DistinctRow(number, dict(zip(columns, cells, strict=True)))
-        row.copies += 1
-    return list(rows.values())
+    def _distinct_rows(self) -> list[DistinctRow]:
+        """Copies cost no memory and little time: DAPO has 100 of every row."""
+        columns = self.layout.examined
+        rows: dict[bytes, DistinctRow] = {}
+        for number, cells in enumerate(self.table.select(columns), 1):
+            key = pickle.dumps(cells)  # a cell may be a list, which has no hash
+            row = rows.get(key)
+            if row is None:
+                row = DistinctRow(number, dict(zip(columns, cells, strict=True)))
+                rows[key] = row
+            row.copies += 1
+        return list(rows.values())
 
-
-@contextmanager
-def _blaming(row: DistinctRow) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, UnicodeError) as error:
-        raise InputError(f"row {row.number}: {error}") from error
-
-
-def _repeats_the_header(row: DistinctRow, layout: Layout) -> bool:
-    """As in files that were joined end to end."""
-    for column in layout.read:
-        cell = row.cells[column]
-        if not isinstance(cell, str) or plain_name(cell[:200].lstrip("\ufeff")) != plain_name(column):
-            return False
-    return True
-
-
-def _restore_backslashes(row: DistinctRow, layout: Layout) -> None:
-    filled = layout.template.columns if layout.template else []
-    for column in {*layout.questions, *layout.contexts, *layout.options, *layout.wrong_choices, *filled}:
-        row.cells[column] = with_backslashes_restored(row.cells[column])
-
-
-def _answers(
-    row: DistinctRow, layout: Layout, settings: DataSettings, needs: Needs, is_json: bool
-) -> list[str]:
-    if not layout.answer:
-        return []
-    cell = row.cells[layout.answer]
-    try:
-        if settings.as_written:
-            return [golds.written_answer(cell)]
-        is_solution = plain_name(layout.answer) in SOLUTIONS or (
-            is_chat(cell) and not cell[-1].get("ground_truth")
-        )
-        if is_json:
-            cell = with_backslashes_restored(cell, is_formula=not is_solution)
-        return golds.answers_in(golds.gold_cell(cell), is_solution)
-    except InputError as error:
-        if needs.raw_golds:
-            return [golds.as_shown(cell)]
-        raise InputError(
-            f"{error} Such a gold needs grading.verifier, or another data.answer_column."
-        ) from None
-
-
-def _read_decimal_commas(rows: list[DistinctRow], table: Table, settings: DataSettings, needs: Needs) -> None:
-    rows = [row for row in rows if row.answers and not row.options]
-    decimal_comma = settings.decimal_comma
-    if decimal_comma is None and table.semicolons and not settings.as_written and not needs.raw_golds:
-        decimal_comma = golds.has_decimal_commas([row.answers[0] for row in rows])
-    if decimal_comma:
+    def _drop_repeated_headers(self, rows: list[DistinctRow]) -> None:
+        """Files that were joined end to end have them."""
+        columns = self.layout.read
         for row in rows:
-            row.answers = [golds.with_decimal_point(answer) for answer in row.answers]
+            if all(_is_its_name(row.cells[column], column) for column in columns):
+                row.dropped = "that repeat the header"
 
+    def _restore_backslashes(self, rows: list[DistinctRow]) -> None:
+        for column in self.layout.shown:
+            for row in rows:
+                row.cells[column] = with_backslashes_restored(row.cells[column])
 
-def _letter_the_golds(rows: list[DistinctRow], layout: Layout, needs: Needs) -> None:
-    rows = [row for row in rows if row.options and row.answers]
-    questions = [(row.options, row.answers[0]) for row in rows if row.options]
-    letters = choices.gold_letters(questions) if questions else []
-    if letters is None and not needs.raw_golds:
-        raise InputError(
-            f"the golds in {layout.answer!r}, such as {rows[0].answers[0][:60]!r}, do not plainly name one of the "
-            f"options in {', '.join(map(repr, layout.options))}. Write them as letters, or leave the options out "
-            "of the question with data.template."
-        )
-    for row, letter in zip(rows, letters or [], strict=False):
-        row.answers = [letter]
+    def _read_options(self, row: DistinctRow) -> None:
+        try:
+            row.options = choices.read_options([row.cells[column] for column in self.layout.options])
+        except InputError as error:
+            if not self.layout.template:
+                advice = f"Say how {self.layout.options[0]!r} belongs in the question with data.template."
+                raise InputError(f"{error} {advice}") from None
 
+    def _gold_cell(self, row: DistinctRow) -> Any:
+        cell = row.cells[self.layout.answer] if self.layout.answer else None
+        return golds.dialogue_gold(cell) if self._answer_name in DIALOGUES else cell
 
-def _check_solutions(rows: list[DistinctRow], layout: Layout, needs: Needs) -> None:
-    """Worked solutions or chats that never state an answer are no golds."""
-    if needs.raw_golds or any(row.answers for row in rows):
-        return
-    if needs.golds:
-        raise InputError(
-            f"it has no answer column, and no row of {layout.answer!r} states an answer in \\boxed{{}}. "
-            "Name the golds' column with data.answer_column=NAME."
-        )
-    layout.answer = None
+    def _read_answers(self, row: DistinctRow) -> None:
+        cell = self._gold_cell(row)
+        is_solution = self._answer_name in SOLUTIONS + DIALOGUES
+        if self.restores_backslashes:
+            cell = with_backslashes_restored(cell, is_formula=not is_solution)
+        try:
+            if self.settings.as_written:
+                row.answers = [golds.written_answer(cell)]
+            else:
+                row.answers = golds.answers_in(cell, is_solution)
+        except InputError as error:
+            if not self.needs.raw_golds:
+                advice = "Such a gold needs grading.verifier, or another data.answer_column."
+                raise InputError(f"{error} {advice}") from None
+            row.answers = [golds.as_shown(cell)]
 
+    def _read_decimal_commas(self, rows: list[DistinctRow]) -> None:
+        decimal_comma = self.settings.decimal_comma
+        may_guess = self.table.semicolons and not self.settings.as_written and not self.needs.raw_golds
+        if decimal_comma is None and may_guess:
+            decimal_comma = golds.has_decimal_commas([row.answers[0] for row in rows])
+        if decimal_comma:
+            log.info("reading a comma in a gold as a decimal mark (data.decimal_comma)")
+            for row in rows:
+                row.answers = [golds.with_decimal_point(answer) for answer in row.answers]
 
-def _reason_to_drop(problem: Problem, layout: Layout, settings: DataSettings, needs: Needs) -> str:
-    if not problem.question:
-        return EMPTY
-    if needs.raw_golds or not layout.answer:
+    def _letter_the_golds(self, rows: list[DistinctRow]) -> None:
+        questions = [(row.options, " ".join(row.answers)) for row in rows if row.options]
+        if not questions:
+            return
+        if self.layout.template and choices.golds_are_values(questions):
+            for row in rows:  # the template does not ask for a letter, so the options get none
+                row.options = None
+            return
+        letters = choices.gold_letters(questions)
+        if self.needs.raw_golds and letters is None:
+            return
+        if letters is None:
+            raise InputError(
+                f"the golds in {self.layout.answer!r}, such as {rows[0].answers[0][:60]!r}, do not plainly name "
+                f"one of the options in {', '.join(map(repr, self.layout.options))}. Write the golds as letters, "
+                "or say what the question is with data.template."
+            )
+        for row, letter in zip(rows, letters, strict=True):
+            if letter:
+                row.answers = [letter]
+            elif not self.needs.raw_golds:
+                row.dropped = "whose gold does not name one of its options"
+
+    def _check_solutions(self, rows: list[DistinctRow]) -> None:
+        """Worked solutions that never state an answer are no golds."""
+        is_solution = self._answer_name in SOLUTIONS + DIALOGUES
+        if not is_solution or self.needs.raw_golds or any(row.answers for row in rows):
+            return
+        if self.needs.golds:
+            raise InputError(
+                f"it has no answer column, and no row of {self.layout.answer!r} states an answer in \\boxed{{}}. "
+                "Name the golds' column with data.answer_column=NAME."
+            )
+        self.layout.answer = None
+
+    def _reason_to_drop(self, row: DistinctRow, question: str) -> str:
+        if not question:
+            return EMPTY
+        if self.needs.raw_golds or not self.layout.answer:
+            return ""
+        if not any(row.answers):
+            return EMPTY
+        if (
+            golds.PLACEHOLDER.fullmatch(row.answers[0])
+            and not self.settings.as_written
+            and not self._wrong(row)
+        ):
+            return "whose gold is a placeholder, such as `proof` or `#N/A`"
         return ""
-    if not problem.answer:
-        return EMPTY
-    if golds.PLACEHOLDER.fullmatch(problem.answer) and not settings.as_written:
-        return "whose gold is a placeholder, such as `proof` or `#N/A`"
-    return ""
 
+    def _wrong(self, row: DistinctRow) -> list[str]:
+        wrong = [as_text(row.cells[column]) for column in self.layout.wrong_choices]
+        return [choice for choice in wrong if choice]
 
-def _problem(row: DistinctRow, layout: Layout, settings: DataSettings, needs: Needs, seed: int) -> Problem:
-    earlier, written, parts = _question(row, layout)
-    bare = without_stock_instructions(written)
-    # Our instruction takes the place of a stock one, so that all sets are put to the model alike.
-    question = bare if settings.instruction or not bare else written
-    identity = bare
-    answer, *other_answers = row.answers or [""]
-    answer_type = settings.answer_type
-    gold = answer or None
-    if layout.answer and settings.gold == "cell":
-        gold = golds.untouched(golds.gold_cell(row.cells[layout.answer]))
+    def _make_problem(self, row: DistinctRow) -> None:
+        written = read_question(row.cells, self.layout, row.options)
+        bare = without_stock_instructions(written.text)
+        row.dropped = row.dropped or self._reason_to_drop(row, bare)
+        if row.dropped:
+            return
+        # Our instruction takes the place of a stock one, so that all sets are put to the model alike.
+        question = bare if self.settings.instruction else written.text
+        identity = bare
+        answer, *other_answers = row.answers or [""]
+        answer_type: AnswerType = "choice" if row.options else self.settings.answer_type
+        gold = golds.untouched(self._gold_cell(row)) if self.settings.gold == "cell" else answer or None
 
-    wrong = [as_text(row.cells[column]) for column in layout.wrong_choices]
-    if any(wrong) and bare and answer:
-        options = choices.shuffled_options(bare, answer, wrong, seed)
-        question = f"{question}\n\n{options.listing}\n\n{choices.INSTRUCTION}"
-        identity = "|".join([bare, *sorted(options.texts)])  # the same for every seed
-        answer = gold = ascii_uppercase[options.texts.index(answer)]
-        answer_type = "choice"
-    elif row.options and bare:
-        if not layout.template and loose_key(row.options.listing) not in loose_key(bare):
-            question = f"{question}\n\n{row.options.listing}\n\n{choices.INSTRUCTION}"
+        wrong = self._wrong(row)
+        if wrong and bare and answer:
+            shuffled = choices.shuffled_options(bare, answer, wrong, self.seed)
+            question = shuffled.after(question)
+            identity = "|".join([bare, *sorted(shuffled.texts)])  # the same for every seed
+            answer = ascii_uppercase[shuffled.texts.index(answer)]
+            answer_type = "choice"
+            gold = answer
+        elif row.options and not self.layout.template and not contains(bare, row.options.listing):
+            question = row.options.after(question)
             identity = f"{bare}\n{row.options.listing}"
-        answer_type = "choice"
-    if question:
-        refuse_unread_parts(layout, row.cells, "\n".join([*(turn.content for turn in earlier), question]))
 
-    turns = [message.content for message in earlier if message.role != "system"]
-    problem = Problem(
-        id=digest("|".join([*turns, identity])),
-        question=question,
-        answer=answer,
-        answer_type=answer_type,
-        other_answers=tuple(other_answers),
-        gold=gold,
-        columns={name: as_value(row.cells[column]) for name, column in layout.asked.items()},
-        earlier=tuple(earlier),
+        earlier_texts = [message.content for message in written.earlier]
+        refuse_unread_parts(self.layout, row.cells, "\n".join([*earlier_texts, question]))
+        _refuse_half_characters([*earlier_texts, *row.answers])
+        turns = [message.content for message in written.earlier if message.role != "system"]
+        *earlier, last = with_system_settings([*written.earlier, Message("user", question)], self.settings)
+        row.problem = Problem(
+            id=digest("|".join([*turns, identity])),
+            question=last.content,
+            answer=answer,
+            answer_type=answer_type,
+            other_answers=tuple(other_answers),
+            gold=gold,
+            columns={name: as_value(row.cells[column]) for name, column in self.layout.asked.items()},
+            earlier=tuple(earlier),
+            bare_forms=tuple(form for form in (bare, *written.cells) if form != last.content),
+        )
+
+
+def _for_each(rows: list[DistinctRow], step: Callable[[DistinctRow], None]) -> None:
+    for row in rows:
+        try:
+            step(row)
+        except (InputError, UnicodeError) as error:
+            raise InputError(f"row {row.number}: {error}") from error
+
+
+def _is_its_name(cell: Any, column: str) -> bool:
+    return (
+        isinstance(cell, str) and len(cell) < 200 and plain_name(cell.lstrip("\ufeff")) == plain_name(column)
     )
-    "".join(
-        [answer, *other_answers, *(turn.content for turn in earlier)]
-    ).encode()  # JSON can spell half a character
-    problem = _with_system_message(problem, settings)
-    if settings.as_written:
-        return problem
-    return replace(problem, bare_forms=_bare_forms(problem, [bare, *parts]))
 
 
-def _question(row: DistinctRow, layout: Layout) -> tuple[list[Message], str, list[str]]:
-    """The messages before the question, its text, and the cells' texts that a template made it from."""
-    earlier: list[Message] = []
-    texts = {}
-    for column in layout.template.columns if layout.template else layout.questions:
-        cell = row.cells[column]
-        if is_chat(cell) or not layout.template:
-            earlier, texts[column] = _split_chat(cell, column)
-        elif column in layout.options:
-            texts[column] = row.options.listing if row.options else ""
-        else:
-            texts[column] = golds.as_shown(cell)
-
-    if layout.template:
-        question = layout.template.fill(texts) if any(texts.values()) else ""
-        return earlier, question, [" ".join(texts.values()), max(texts.values(), key=len)]
-    question = texts[layout.questions[0]]
-    for column in reversed(layout.contexts):
-        context = _context(row.cells[column], column)
-        if question and loose_key(context) not in loose_key(question):
-            question = f"{context}\n{question}"
-    return earlier, question, []
-
-
-def _split_chat(cell: Any, column: str) -> tuple[list[Message], str]:
-    """The messages before the last user message, and its text."""
-    chat = as_chat(cell)
-    if plain_name(column) in DIALOGUES and chat[-1].role == "assistant":
-        chat.pop()  # the worked answer
-    if not chat or chat[-1].role != "user":
-        raise InputError(f"the chat in {column!r} must end with a user message, for the model to answer.")
-    earlier = [message for message in chat[:-1] if message.content or message.role != "system"]
-    return earlier, chat[-1].content
-
-
-def _context(cell: Any, column: str) -> str:
-    try:
-        return "\n".join(map(as_text, cell)) if isinstance(cell, list) else as_text(cell)
-    except InputError as error:
-        raise InputError(f"{error} Say how {column!r} belongs in the question with data.template.") from None
-
-
-def _with_system_message(problem: Problem, settings: DataSettings) -> Problem:
-    """Applies `data.system` and `data.system_role`."""
-    if not problem.question or (not problem.earlier and not settings.system):
-        return problem
-    chat = [*problem.earlier, Message("user", problem.question)]
-    if settings.system is not None:
-        chat = [message for message in chat if message.role != "system"]
-    if settings.system:
-        chat.insert(0, Message("system", settings.system))
-    if not settings.system_role and chat[0].role == "system":
-        system, first, *rest = chat
-        chat = [Message(first.role, f"{system.content}\n\n{first.content}"), *rest]
-    return replace(problem, earlier=tuple(chat[:-1]), question=chat[-1].content)
-
-
-def _bare_forms(problem: Problem, texts: list[str]) -> tuple[str, ...]:
-    forms = {with_backslashes_restored(text) for text in texts}
-    forms |= {without_any_instruction(text) for text in forms if has_instruction(text)}
-    if not problem.earlier:
-        forms.discard(problem.question)
-    return tuple(sorted(forms - {""}))
+def _refuse_half_characters(texts: list[str]) -> None:
+    """JSON can spell half of a surrogate pair, which no tokenizer takes. Raises UnicodeError."""
+    "".join(texts).encode()

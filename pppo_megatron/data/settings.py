@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from pppo_megatron.data.problem import AnswerType
 from pppo_megatron.section import Section
@@ -20,15 +20,12 @@ def _sources(value: Any) -> str | tuple[str, ...]:
     return value if isinstance(value, str) else tuple(value)
 
 
-def _jinja_text(template: str) -> str:
-    """A file's text takes the place of its name, so that a run's settings hold all that shaped its prompts."""
-    if _JINJA.search(template):
-        return template
+def _read_jinja(file: str) -> str:
     try:
-        text = Path(template).expanduser().read_text(encoding="utf-8-sig")
+        text = Path(file).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise ValueError(f"neither a Jinja template nor a file that can be read ({error})") from None
-    if template.endswith(".json") or not _JINJA.search(text):
+    if file.endswith(".json") or not _JINJA.search(text):
         raise ValueError("the file must hold a Jinja template and nothing else")
     return text
 
@@ -64,7 +61,7 @@ class FormatSettings(Section):
     """`false` puts a system message before the user's text, for a chat template that has no such role."""
     instruction: str = r"Please reason step by step, and put your final answer within \boxed{}."
     """Follows each question, in training and evaluation. Empty: questions stay as they are written."""
-    chat_template: Annotated[str, AfterValidator(_jinja_text)] | None = None
+    chat_template: str | None = None
     """A Jinja chat template, or a file that holds one, in place of the tokenizer's. For base models."""
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     """Texts that end a response, as the model's end token does. For base models."""
@@ -77,6 +74,12 @@ class FormatSettings(Section):
     @classmethod
     def _one_text_or_several(cls, stop: Any) -> Any:
         return (stop,) if isinstance(stop, str) else stop
+
+    @field_validator("chat_template")
+    @classmethod
+    def _text_in_place_of_a_file(cls, template: str | None) -> str | None:
+        """So that a run's settings hold all that shaped its prompts."""
+        return template if template is None or _JINJA.search(template) else _read_jinja(template)
 
     @property
     def wording(self) -> dict[str, Any]:

@@ -14,8 +14,7 @@ def hold_out(prompts: Sequence[Prompt], size: int, seed: int) -> tuple[list[Prom
     """
 
     def question_rank(prompt: Prompt) -> bytes:
-        question_id = prompt.problem.id.partition("-")[0]
-        return hashlib.sha256(f"{seed}:{question_id}".encode()).digest()
+        return hashlib.sha256(f"{seed}:{prompt.problem.question_id}".encode()).digest()
 
     ranked = sorted(prompts, key=lambda prompt: (question_rank(prompt), prompt.problem.id))
     size = min(size, len(ranked) // 10)

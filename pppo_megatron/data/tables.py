@@ -83,7 +83,8 @@ def _open_text(path: Path) -> TextIO:
 
 def _csv_table(path: Path) -> Table:
     delimiter = "\t" if file_format(path) == ".tsv" else _delimiter(path)
-    header = next((row for _, row in _csv_rows(path, delimiter) if "".join(row).strip()), [])
+    filled = (row for _, row in _csv_rows(path, delimiter) if "".join(row).strip())
+    header = next((row for row in filled if row[0] != "sep="), [])  # a first line `sep=;` is for Excel
 
     def select(names: list[str]) -> Iterator[Sequence[Any]]:
         places = [header.index(name) for name in names]
@@ -106,6 +107,8 @@ def _csv_table(path: Path) -> Table:
 def _delimiter(path: Path) -> str:
     with _open_text(path) as file:
         first = next((line for line in bounded_lines(file) if line.strip(' \t\n,;"')), ",")
+    if re.fullmatch(r"sep=[,;\t|]\n", first):
+        return first[4]
     try:
         return csv.Sniffer().sniff(first[:1000], ",;\t|").delimiter
     except csv.Error as error:

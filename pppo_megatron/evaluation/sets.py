@@ -86,12 +86,14 @@ def without_benchmarks(
         return list(problems)
     held_out = {}
     for source, held in benchmarks.items():
-        held_out[source] = {problem.id for problem in held} | {question_key(problem) for problem in held}
+        held_out[source] = {problem.question_id for problem in held} | {
+            question_key(problem) for problem in held
+        }
     if which == "all":
         for name, keys in shipped_keys().items():
             held_out[benchmark_title(name)] = keys
 
-    kept = [(problem, {problem.id, *known_keys([problem])}) for problem in problems]
+    kept = [(problem, _keys(problem, settings)) for problem in problems]
     for name, held_keys in held_out.items():
         before = len(kept)
         kept = [(problem, keys) for problem, keys in kept if keys.isdisjoint(held_keys)]
@@ -103,3 +105,9 @@ def without_benchmarks(
         if len(kept) < before or name in benchmarks:
             log.info("dropped %d training questions that are in %s", before - len(kept), name)
     return [problem for problem, _ in kept]
+
+
+def _keys(problem: Problem, settings: DataSettings | None) -> set[str]:
+    if settings and settings.as_written:
+        return {problem.question_id, question_key(problem)}
+    return {problem.question_id, *known_keys([problem])}
