@@ -14,7 +14,7 @@ from pppo_megatron.data.reading import read_problems
 from pppo_megatron.data.settings import DataSettings, as_in_format_1
 from pppo_megatron.errors import InputError
 from pppo_megatron.evaluation.benchmarks import OPEN_BENCHMARKS, benchmark_name
-from pppo_megatron.evaluation.sets import shipped_keys, without_benchmarks
+from pppo_megatron.evaluation.sets import SHIPPED_KEYS, without_benchmarks
 
 
 @pytest.fixture(autouse=True)
@@ -149,19 +149,34 @@ def test_the_shipped_keys_are_those_of_the_four_benchmarks(shared_data):
     key_lines = runpy.run_path(str(Path(__file__).parents[1] / "tools/benchmark_keys.py"))["key_lines"]
     lines = key_lines([str(shared_data / f"sets/{name}.jsonl") for name in OPEN_BENCHMARKS])
     assert len(lines) == 600
-    assert sorted(f"{name} {key}" for name, keys in shipped_keys().items() for key in keys) == lines
+    assert [line for line in SHIPPED_KEYS.read_text().splitlines() if not line.startswith("#")] == lines
 
 
-def test_a_local_copy_of_dapo_loses_its_benchmark_questions(shared_data, caplog):
-    caplog.set_level("INFO")
+def test_a_local_copy_of_dapo_loses_its_benchmark_questions(shared_data):
     settings = DataSettings(train=str(shared_data / "sets/dapo_math_17k.parquet"))
     dapo = read_problems(settings)
-    aime = {"aime24": read(str(shared_data / "sets/aime24.jsonl"))}
-    kept = without_benchmarks(dapo, aime, settings)
-    assert len(dapo) - len(kept) == 19
-    assert "11 training questions that are in AMC'23" in caplog.text
-    assert "8 training questions that are in MATH-500" in caplog.text
+    sets = {name: read(str(shared_data / f"sets/{name}.jsonl")) for name in OPEN_BENCHMARKS}
+    kept = without_benchmarks(dapo, {"aime24": sets["aime24"]}, settings)
+
+    def leaks(problems):
+        keys = set(map(question_key, problems))
+        return {name: sum(question_key(problem) in keys for problem in held) for name, held in sets.items()}
+
+    assert leaks(dapo) == {"aime24": 0, "aime25": 0, "math500": 8, "amc23": 8}
+    assert not any(leaks(kept).values()) and len(dapo) - len(kept) == 51
     assert without_benchmarks(dapo, {}, as_in_format_1(settings)) == dapo
+
+
+def test_a_reworded_question_goes_and_a_similar_one_stays(shared_data):
+    original = read(str(shared_data / "sets/amc23.jsonl"))[0]
+    reworded = original.question[:150] + " Find the distance."
+    rows = [
+        (reworded, "27"),
+        (f"{original.question} Give twice that.", "54"),
+        (f"{reworded} Halve it.", "13.5"),
+    ]
+    Path("a.json").write_text(json.dumps([{"question": text, "answer": gold} for text, gold in rows]))
+    assert [problem.answer for problem in without_benchmarks(read("a.json"), {})] == ["13.5"]
 
 
 @pytest.mark.parametrize(

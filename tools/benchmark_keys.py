@@ -8,7 +8,7 @@ Give several copies of one benchmark to know each of their spellings.
 
 from argparse import ArgumentParser
 
-from pppo_megatron.data.overlap import question_key
+from pppo_megatron.data.overlap import opening_key, question_key
 from pppo_megatron.data.reading import read_problems
 from pppo_megatron.data.settings import FormatSettings
 from pppo_megatron.evaluation.benchmarks import benchmark_data, benchmark_name
@@ -19,7 +19,8 @@ def key_lines(sources: list[str]) -> list[str]:
     lines = set()
     for source in sources:
         for problem in read_problems(benchmark_data(source, FormatSettings())):
-            lines.add(f"{benchmark_name(source)} {question_key(problem)}")
+            opening = opening_key(problem.question, problem.answer)
+            lines.add(f"{benchmark_name(source)} {question_key(problem)} {opening}")
     return sorted(lines)
 
 
@@ -29,7 +30,7 @@ def main() -> None:
     lines = key_lines(parser.parse_args().sources)
     credit = [line for line in SHIPPED_KEYS.read_text(encoding="utf-8").splitlines() if line.startswith("#")]
     SHIPPED_KEYS.write_text("\n".join(credit + lines) + "\n", encoding="utf-8")
-    print(f"{len(lines)} keys in {SHIPPED_KEYS}. Check that the credit at its top names these copies.")
+    print(f"{len(lines)} questions in {SHIPPED_KEYS}. Check that the credit at its top names these copies.")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ from pppo_megatron.data.instructions import (
 )
 from pppo_megatron.data.problem import Problem
 
+OPENING_CHARACTERS = 50
+
 _LAYOUT = re.compile(
     r"\\(?:left|right|text\w*|math\w+|displaystyle|[lc]?dots\w?|q?quad)(?![a-z])|(?<=\\)[dt](?=frac)"
 )
@@ -27,21 +29,46 @@ def loose_key(question: str) -> str:
 
 def question_key(problem: Problem) -> str:
     """16 hex digits that stand for the question in any spelling. Look it up among a set's `known_keys`."""
-    turns = [message.content for message in problem.earlier if message.role != "system"]
-    return digest(loose_key(" ".join([*turns, problem.question])))
+    return digest(loose_key(_all_turns(problem)))
 
 
 def known_keys(problems: Iterable[Problem]) -> set[str]:
     """The `question_key` of every question that these problems ask, with or without what surrounds it."""
     keys = set()
     for problem in problems:
-        keys.add(question_key(problem))
-        forms = {with_backslashes_restored(form) for form in (problem.question, *problem.bare_forms)}
-        forms |= {without_any_instruction(form) for form in forms if has_instruction(form)}
-        if not problem.earlier:
-            forms.discard(problem.question)
-        keys.update(digest(loose_key(form)) for form in forms if form)
+        keys.update(digest(loose_key(form)) for form in _forms(problem))
     return keys
+
+
+def opening_key(question: str, answer: str) -> str:
+    """The same for questions that begin alike and have one answer, as a problem and its rewording do."""
+    return digest(f"{loose_key(question)[:OPENING_CHARACTERS]}|{answer.removesuffix('.0')}")
+
+
+def rewording_keys(problem: Problem) -> set[str]:
+    """Keys that find a contest problem whose end a training set has reworded, or to which it added a sentence.
+
+    They are too coarse for generated tasks, whose questions may all begin alike.
+    """
+    keys = set()
+    for form in _forms(problem):
+        keys.add(opening_key(form, problem.answer))
+        asked, mark, added = form.rpartition("?")
+        if mark and added:
+            keys.add(digest(loose_key(asked)))
+    return keys
+
+
+def _forms(problem: Problem) -> set[str]:
+    """The texts that may be this problem's question as another set has it."""
+    forms = {with_backslashes_restored(form) for form in (problem.question, *problem.bare_forms)}
+    forms |= {without_any_instruction(form) for form in forms if has_instruction(form)}
+    return {_all_turns(problem), *forms} - {""}
+
+
+def _all_turns(problem: Problem) -> str:
+    turns = [message.content for message in problem.earlier if message.role != "system"]
+    return " ".join([*turns, problem.question])
 
 
 def without_problems(problems: Sequence[Problem], others: Sequence[Problem]) -> list[Problem]:

@@ -1,11 +1,12 @@
 """Benchmarks as problems and prompts, and keeping their questions out of training."""
 
 import logging
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pppo_megatron.data.overlap import known_keys, loose_key, question_key  # noqa: F401
+from pppo_megatron.data.overlap import known_keys, loose_key, question_key, rewording_keys  # noqa: F401
 from pppo_megatron.data.problem import Problem, Prompt
 from pppo_megatron.data.prompts import build_prompts
 from pppo_megatron.data.reading import read_problems
@@ -65,12 +66,12 @@ def benchmark_prompts(
 
 
 def shipped_keys() -> dict[str, set[str]]:
-    """The `question_key` of each question of the paper's four maths benchmarks, by the benchmark's name."""
-    keys: dict[str, set[str]] = {}
+    """The `question_key` and `opening_key` of each question of the paper's four maths benchmarks, by benchmark."""
+    keys = defaultdict(set)
     for line in SHIPPED_KEYS.read_text(encoding="utf-8").splitlines():
         if not line.startswith("#"):
-            name, key = line.split()
-            keys.setdefault(name, set()).add(key)
+            name, *hashes = line.split()
+            keys[name].update(hashes)
     return keys
 
 
@@ -82,32 +83,37 @@ def without_benchmarks(
     `benchmarks` are those that the run evaluates on. The paper's four are known by their shipped keys.
     """
     which = settings.drop_benchmarks if settings else "all"
-    if which == "none" or (which == "evaluated" and not benchmarks):
-        return list(problems)
-    held_out = {}
-    for source, held in benchmarks.items():
-        held_out[source] = {problem.question_id for problem in held} | {
-            question_key(problem) for problem in held
-        }
+    as_written = settings.as_written if settings else False
+    held_out: dict[str, set[str]] = {}
+    if which != "none":
+        for source, held in benchmarks.items():
+            held_out[source] = {problem.question_id for problem in held} | set(map(question_key, held))
     if which == "all":
         for name, keys in shipped_keys().items():
             held_out[benchmark_title(name)] = keys
+    if not held_out:
+        return list(problems)
 
-    kept = [(problem, _keys(problem, settings)) for problem in problems]
-    for name, held_keys in held_out.items():
-        before = len(kept)
-        kept = [(problem, keys) for problem, keys in kept if keys.isdisjoint(held_keys)]
-        if not kept:
-            raise InputError(
-                f"every question of data.train is in evaluation.benchmarks or in one of the paper's ({name}), so "
-                "none is left to train on. If you mean to train on them, set data.drop_benchmarks=none."
-            )
-        if len(kept) < before or name in benchmarks:
-            log.info("dropped %d training questions that are in %s", before - len(kept), name)
-    return [problem for problem, _ in kept]
+    kept = []
+    dropped: Counter[str] = Counter()
+    for problem in problems:
+        keys = {question_key(problem)} if as_written else known_keys([problem])
+        keys.add(problem.question_id)
+        if which == "all":
+            keys |= rewording_keys(problem)
+        holders = [name for name, held_keys in held_out.items() if not keys.isdisjoint(held_keys)]
+        if holders:
+            dropped[holders[0]] += 1
+        else:
+            kept.append(problem)
 
-
-def _keys(problem: Problem, settings: DataSettings | None) -> set[str]:
-    if settings and settings.as_written:
-        return {problem.question_id, question_key(problem)}
-    return {problem.question_id, *known_keys([problem])}
+    if not kept:
+        raise InputError(
+            f"every question of data.train is in evaluation.benchmarks or in one of the paper's "
+            f"({', '.join(dropped)}), so none is left to train on. If you mean to train on them, "
+            "set data.drop_benchmarks=none."
+        )
+    for name in held_out:
+        if dropped[name] or name in benchmarks:
+            log.info("dropped %d training questions that are in %s", dropped[name], name)
+    return kept
