@@ -153,13 +153,13 @@ class _TextLoader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()
+        event: Any = self.peek_event()
         node: Any = super().compose_node(parent, index)
         if isinstance(event, yaml.AliasEvent):
             self.aliased_characters += len(node.value)
             if not isinstance(node, yaml.ScalarNode) or self.aliased_characters > MAX_KIB * 1024:
                 problem = f"an alias may stand only for a single value, and all of them for {MAX_KIB} KiB"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
         return node
 
 

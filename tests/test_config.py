@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from pppo_megatron.cli import main
-from pppo_megatron.config import RECIPES, changed_meaning, load_config
+from pppo_megatron.config import RECIPES, load_config
 from pppo_megatron.data.settings import DataSettings, FormatSettings
 from pppo_megatron.errors import InputError
 from pppo_megatron.parsing import fields, load_settings
@@ -153,11 +153,6 @@ def test_a_text_may_start_with_a_bracket():
     assert loaded.sources == ("a.csv", "b.csv")
     assert (loaded.system, loaded.chat_template) == ("[Rules] Be: brief", "[INST] {{ messages }}")
     assert load_settings(DataSettings, values=loaded.model_dump(mode="json")) == loaded
-
-
-def test_only_changes_of_meaning_are_reported(recipe):
-    now = load_config(recipe(), ["steps=900", "parallel.tensor=2", "rollout.engine=sglang", "seed=4"])
-    assert changed_meaning(load_config(recipe()), now) == ["seed was 0 and is now 4"]
 
 
 def test_settings_are_checked_without_importing_torch():

@@ -211,12 +211,14 @@ def _add_other_parts(layout: Layout, table: Table) -> None:
     """A template says all that the question holds. Without one, contexts and options are found by name."""
     taken = {layout.question, layout.answer, *layout.other_questions}
     free = [column for column in _with_objects(table) if column not in taken]
+    layout.system = _first(
+        [column for column in _find(free, SYSTEMS, "system message") if column not in layout.shown]
+    )
     option_lists = _find(free, OPTIONS, "options")[:1]
     if layout.template:
         layout.options = [column for column in option_lists if column in layout.template.columns]
         return
 
-    layout.system = _first(_find(free, SYSTEMS, "system message"))
     layout.contexts = _find(free, CONTEXTS, "context")
     if layout.answer:
         layout.wrong_choices += _matching(free, DISTRACTOR)

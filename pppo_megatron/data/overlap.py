@@ -34,7 +34,7 @@ def question_key(problem: Problem) -> str:
 
 def known_keys(problems: Iterable[Problem]) -> set[str]:
     """The `question_key` of every question that these problems ask, with or without what surrounds it."""
-    keys = set()
+    keys: set[str] = set()
     for problem in problems:
         keys.update(digest(loose_key(form)) for form in _forms(problem))
     return keys
@@ -50,7 +50,7 @@ def rewording_keys(problem: Problem) -> set[str]:
 
     They are too coarse for generated tasks, whose questions may all begin alike.
     """
-    keys = set()
+    keys: set[str] = set()
     for form in _forms(problem):
         keys.add(opening_key(form, problem.answer))
         asked, mark, added = form.rpartition("?")

@@ -26,15 +26,18 @@ class Question:
 
 def read_question(cells: Mapping[str, Any], layout: Layout, options: Options | None) -> Question:
     if layout.template:
-        return _from_template(cells, layout.template, layout.options, options)
-    assert layout.question
-    earlier, text = _split_chat(cells[layout.question], layout.question)
+        question = _from_template(cells, layout.template, layout.options, options)
+    else:
+        assert layout.question
+        earlier, text = _split_chat(cells[layout.question], layout.question)
+        for column in reversed(layout.contexts):
+            text = _after_context(text, cells[column], column)
+        question = Question(earlier, text)
+
     system = as_text(cells[layout.system]) if layout.system else ""
-    if system and all(message.role != "system" for message in earlier):
-        earlier.insert(0, Message("system", system))
-    for column in reversed(layout.contexts):
-        text = _after_context(text, cells[column], column)
-    return Question(earlier, text)
+    if system and all(message.role != "system" for message in question.earlier):
+        question.earlier.insert(0, Message("system", system))
+    return question
 
 
 def _from_template(
