@@ -208,7 +208,7 @@ def test_decimal_commas(read):
         with pytest.raises(InputError, match=r"data\.decimal_comma"):
             golds(*unclear)
         assert golds(*unclear, decimal_comma=False) == unclear
-    assert golds("1,500", "1.500", decimal_comma=True) == ["1.500", "1500"]
+    assert golds("1,500", "1.500", "1\xa0500", decimal_comma=True) == ["1.500", "1500", "1500"]
     assert answers(read('question,answer\nRoots?,"1,5"\n', "a.csv")) == ["1,5"]
 
 

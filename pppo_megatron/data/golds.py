@@ -29,7 +29,8 @@ _COUNT_OF_THINGS = re.compile(
 )  # as ASDiv's `9 (apples)`
 _COMMA_NUMBER = re.compile(r"[-−+]?(?:\d+|\d{1,3}(?:[. \xa0\u202f]\d{3})+),\d+(?:[eE][-+]?\d+)?\s?%?")
 _OTHER_USE_OF_MARKS = re.compile(r"[-−+]?\d*\.\d+|-?\d+(?:,-?\d+){2,}")  # `0.5` or `1,2,3`
-_MAYBE_THOUSANDS = re.compile(r"[-−+]?[1-9]\d{0,2}[.,]\d{3}")
+_GROUPED_DIGITS = re.compile(r"[-−+]?[1-9]\d{0,2}(?:[.\s]\d{3})+")
+_MAYBE_THOUSANDS = re.compile(r"[-−+]?[1-9]\d{0,2},\d{3}")
 
 
 def dialogue_gold(cell: Any) -> Any:
@@ -125,7 +126,7 @@ def has_decimal_commas(answers: Sequence[str]) -> bool:
 
 
 def with_decimal_point(answer: str) -> str:
-    """`1.234,5` is `1234.5`, and `1.234` is `1234`."""
-    if _COMMA_NUMBER.fullmatch(answer) or _MAYBE_THOUSANDS.fullmatch(answer):
+    """`1.234,5` is `1234.5`, and `1.234` and `1 234` are `1234`."""
+    if _COMMA_NUMBER.fullmatch(answer) or _GROUPED_DIGITS.fullmatch(answer):
         return re.sub(r"[.\s]", "", answer).replace(",", ".")
     return answer
