@@ -38,6 +38,7 @@ class Run:
         self.method = start.config.algorithm.method
         self.inputs = start.inputs
         self.progress = start.progress
+        self.provenance = start.provenance
         if start.checkpoint:
             checkpoints.verify(start.checkpoint, world)
             log.info("resuming after step %d", self.progress.step)

@@ -95,7 +95,9 @@ class EvalConfig(Section):
 
     @model_validator(mode="after")
     def _is_about_evaluation(self) -> Self:
-        for key in sorted(self.rollout.model_fields_set - {"engine", "embedded", "sglang"}):
+        for key in sorted(
+            self.rollout.model_fields_set - {"engine", "embedded", "sglang", "drafts", "kv_dtype"}
+        ):
             hint = f"; set evaluation.{key}" if key in EvaluationSettings.model_fields else ""
             raise ValueError(f"rollout.{key} applies only to training{hint}")
         if not self.evaluation.benchmarks:

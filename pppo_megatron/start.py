@@ -241,7 +241,12 @@ def _provenance(config: Config, inputs: Inputs, weights: str, began_in_format_1:
     sources = Sources(weights=weights, columns=inputs.columns_digest(), **describe_code(config))
     settings = config.model_dump(mode="json")
     return Provenance(
-        step=0, position=0, settings=settings, sources=sources, began_in_format_1=began_in_format_1
+        step=0,
+        position=0,
+        settings=settings,
+        sources=sources,
+        working_directory=str(Path.cwd()),
+        began_in_format_1=began_in_format_1,
     )
 
 

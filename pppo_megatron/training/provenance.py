@@ -32,6 +32,8 @@ class Provenance(BaseModel):
     """Where the next question stands in the run's order of questions. A run that branches off goes on from it."""
     settings: dict[str, Any]
     sources: Sources
+    working_directory: str | None = None
+    """Where the run was started, which its relative paths refer to."""
     began_in_format_1: bool = False
     """The run's data is read as it was then."""
 

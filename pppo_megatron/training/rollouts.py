@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pppo_megatron.data.overlap import known_keys
 from pppo_megatron.training.folder import replace_text
 from pppo_megatron.types import Continuation, Group, Output, Response
 
@@ -47,6 +48,7 @@ def _record(group: Group, index: int, output: Output, with_tokens: bool) -> dict
     record: dict[str, Any] = {"question_id": problem.id, "index": index}
     if index == 0:
         record |= {"question": problem.question, "gold": problem.answer, "answer_type": problem.answer_type}
+        record["question_keys"] = sorted(known_keys([problem]))  # by which an evaluation knows it
     continuations = [
         _continuation_record(continuation, with_tokens and number == 0)
         for number, continuation in enumerate(output.continuations)
