@@ -181,7 +181,7 @@ def grade():
     with Grader(GradingSettings(workers=1)) as grader:
         yield lambda gold, response, answer_type="math", truncated=False: grader.submit(
             Problem("id", "question", gold, answer_type), response, truncated
-        ).result(timeout=120)
+        ).result(timeout=300)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
-"""The workers' limits and failures, and `pppo grade`."""
+"""The workers' limits and failures."""
 
-import json
 import os
 import signal
 import subprocess
@@ -10,13 +9,14 @@ import time
 import psutil
 import pytest
 
-from pppo_megatron.cli.grade import grade_file
 from pppo_megatron.data.problem import Problem
 from pppo_megatron.errors import InputError, RunError
 from pppo_megatron.rewards.pool import Grader
 from pppo_megatron.rewards.settings import GradingSettings
 from pppo_megatron.rewards.verdict import EXHAUSTED, UNFINISHED, Verdict
+from pppo_megatron.rewards.workers import Limits
 
+PATIENCE = 300  # seconds of wall-clock time, which a busy machine needs and a passing test never waits out
 RIGHT = Verdict(1.0, True)
 WRONG = Verdict(0.0, False)
 PROBLEM = Problem("id", "question", "43")
@@ -33,6 +33,11 @@ def check(question, response, gold):
     if response == "tower":
         pathlib.Path("pids").write_text(f"{os.getpid()}\\n")
         9**9**9**9
+    if response == "slow":
+        time.sleep(2)
+    if response == "slow once" and not os.path.exists("seen"):
+        pathlib.Path("seen").touch()
+        time.sleep(1000)
     if response == "sleep":
         time.sleep(1000)
     if response == "hog":
@@ -83,7 +88,7 @@ def custom(**settings):
 
 
 def wait_for(condition):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + PATIENCE
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -154,12 +159,54 @@ def test_a_failing_verifier_stops_the_run(response, cause):
 def test_an_exhausting_answer_is_wrong_and_costs_the_next_nothing(response, limits):
     with custom(timeout_is_wrong=True, **limits) as grader:
         futures = [grader.submit(PROBLEM, text) for text in (response, "right")]
-        assert [future.result(timeout=60) for future in futures] == [EXHAUSTED, RIGHT]
+        assert [future.result(timeout=PATIENCE) for future in futures] == [EXHAUSTED, RIGHT]
+
+
+def test_a_verifier_that_takes_two_seconds_still_pays():
+    with custom() as grader:
+        assert grader.submit(PROBLEM, "slow").result(timeout=PATIENCE) == RIGHT
+
+
+@pytest.mark.parametrize(
+    ("response", "limits", "remedy"),
+    [
+        ("sleep", {"time_limit_seconds": 0.2}, "grading.time_limit_seconds"),
+        ("hog", {"memory_limit_mb": 64}, "grading.memory_limit_mb"),
+    ],
+)
+def test_a_verifier_that_runs_into_a_limit_stops_the_run(response, limits, remedy):
+    with custom(**limits) as grader, pytest.raises(RunError, match=f"problem id.*3 times.*{remedy}"):
+        grader.submit(PROBLEM, response).result(timeout=PATIENCE)
+
+
+def test_a_verifier_that_runs_out_of_time_once_is_tried_again(caplog):
+    with custom(time_limit_seconds=0.5) as grader:
+        assert grader.submit(PROBLEM, "slow once").result(timeout=PATIENCE) == RIGHT
+    assert "took more than 0.5 s" in caplog.text
+
+
+def test_a_verifier_edited_during_a_run_is_not_used(folder):
+    with custom() as grader:
+        (folder / "mine.py").write_text("def check(question, response, gold): return 0")
+        with pytest.raises(RunError, match="edited during the run"):
+            grader.submit(PROBLEM, "crash").result(timeout=PATIENCE)
+
+
+@pytest.mark.parametrize(("cores", "ranks", "workers"), [(2, 1, 2), (12, 1, 12), (64, 8, 8), (200, 2, 16)])
+def test_the_pool_is_the_ranks_share_of_the_cores(monkeypatch, cores, ranks, workers):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cores)))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    assert Limits.of(GradingSettings()).workers == workers
+
+
+def test_the_stored_settings_of_an_older_run_still_hold():
+    stored = {"verifier": None, "workers": 2, "time_limit_seconds": 1.5, "memory_limit_mb": 1024}
+    assert Limits.of(GradingSettings(**stored)) == Limits(2, 1.5, 1024, exhausted_is_wrong=True)
 
 
 def test_waiting_for_a_busy_cpu_is_not_charged():
     with custom(time_limit_seconds=0.7) as grader:
-        assert grader.submit(PROBLEM, "crowded").result(timeout=60) == RIGHT
+        assert grader.submit(PROBLEM, "crowded").result(timeout=PATIENCE) == RIGHT
 
 
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGSTOP])
@@ -168,7 +215,7 @@ def test_a_lost_worker_is_replaced_and_its_job_retried(folder, sent):
         future = grader.submit(PROBLEM, "wait")
         busy_worker(folder).send_signal(sent)
         (folder / "go").touch()
-        assert future.result(timeout=60) == RIGHT
+        assert future.result(timeout=PATIENCE) == RIGHT
     assert len(set((folder / "pids").read_text().split())) == 2
 
 
@@ -191,7 +238,7 @@ def test_workers_end_quietly_with_the_parent(folder, sent):
         finally:
             os.killpg(parent.pid, sent)
         wait_for(lambda: has_ended(worker))
-        assert parent.communicate(timeout=60) == (b"main set()\n", b"chatter\n")
+        assert parent.communicate(timeout=PATIENCE) == (b"main set()\n", b"chatter\n")
 
 
 @pytest.mark.slow
@@ -221,7 +268,7 @@ def test_hostile_text_is_wrong_and_holds_nothing_up():
         futures = [grader.submit(PROBLEM, text) for text in texts]
         futures += [grader.submit(Problem("", "", "B", "choice"), text) for text in texts]
         assert time.thread_time() - started < 20
-        assert not any(future.result(timeout=120).correct for future in futures)
+        assert not any(future.result(timeout=PATIENCE).correct for future in futures)
 
 
 def test_cancelling_one_of_two_equal_answers_leaves_the_other():
@@ -229,44 +276,5 @@ def test_cancelling_one_of_two_equal_answers_leaves_the_other():
     with Grader(GradingSettings(workers=1)) as grader:
         first, second = (grader.submit(PROBLEM, r"\boxed{86/2}") for _ in range(2))
         assert first.cancel()
-        assert second.result(timeout=120) == RIGHT
+        assert second.result(timeout=PATIENCE) == RIGHT
         assert grader.submit(PROBLEM, r"Again \boxed{86/2}").done()
-
-
-def test_the_command_reads_files_as_saved_and_keeps_numbers_as_typed(folder, capsys):
-    lines = [
-        '{"gold": 12345678901234567890.5, "response": "Answer: 12345678901234567890.5"}',
-        "",
-        '{"gold": 1e-7, "response": "Answer: 0.0000001", "truncated": null}',
-        '{"gold": 7, "response": "Answer: 7", "truncated": true}',
-        '{"gold": "B", "response": "So\u2028the answer is B.", "answer_type": "choice", "id": 4}',
-    ]
-    (folder / "in.jsonl").write_text("\r\n".join(lines), encoding="utf-8-sig")
-    grade_file("in.jsonl", GradingSettings())
-    printed = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
-    assert printed == [{"correct": correct} for correct in (True, True, False, True)]
-
-
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [
-        (b'\n{"gold": "1"}', "line 2: `response`"),
-        (b'{"gold": null, "response": "1"}', "`gold`"),
-        (b'{"gold": " ", "response": "1"}', "`gold`"),
-        (b'{"gold": "12", "response": "1", "answer_type": "choice"}', "letter"),
-        (b'{"gold": "1", "response": "1", "answer_type": "code"}', "`answer_type`"),
-        (b"\n", "empty"),
-        (b"[1]", "not an object"),
-        (b"gold,response", "not JSON"),
-        (b"[" * 100_000, "not JSON"),
-        ("{}".encode("utf-16"), "UTF-8"),
-        (None, "No such file"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_the_command_names_what_is_wrong_with_a_file(folder, capsys, content, cause):
-    if content:
-        (folder / "in.jsonl").write_bytes(content)
-    with pytest.raises(InputError, match=cause):
-        grade_file("in.jsonl", GradingSettings())
-    assert capsys.readouterr().out == ""

@@ -28,7 +28,7 @@ def read_signature(function: Any) -> Signature:
     keywords = [entry for entry in signature.parameters.values() if entry.kind is entry.KEYWORD_ONLY]
     columns = tuple(entry.name for entry in keywords if entry.default is entry.empty)
     optional_columns = tuple(entry.name for entry in keywords if entry.default is not entry.empty)
-    is_async = any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function), function.__call__)))
+    is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(function.__call__)
     for arguments in (("question", "response", "gold"), ("question", "response")):
         try:
             signature.bind(*arguments, **dict.fromkeys(columns))

@@ -129,7 +129,8 @@ def _read_equalities(sides: list[Tokens], operators: list[str], reading: Reading
     first = len(names) if sides[0] else 1  # an answer may open with "=" or "≈"
     forms = [_read_form(side, reading) for side in sides[first:]]
     value = _one_value(forms, operators[first:])
-    if value is None and _ends_a_calculation(sides, forms, is_named=bool(names)):
+    may_be_result = bool(names) or operators[-1] == "="
+    if value is None and may_be_result and _ends_a_calculation(sides, forms, is_named=bool(names)):
         value = forms[-1]
     if value is None:
         return _relation(sides, ["="] * len(operators), reading)

@@ -4,7 +4,9 @@ It first sends the function's `Signature`, or the reason why it cannot be loaded
 `(number, arguments, columns)` with `(number, outcome)`, where the outcome is a `Verdict` or a failure's text.
 """
 
+import asyncio
 import ctypes
+import inspect
 import math
 import os
 import signal
@@ -52,15 +54,16 @@ def _serve_in_turn(function: Callable[..., Any], connection: Connection) -> None
     while True:
         number, arguments, columns = connection.recv()
         try:
-            outcome = _outcome(function(*arguments, **columns))
+            result = function(*arguments, **columns)
+            if inspect.iscoroutine(result):  # an async function behind a plain decorator
+                result = asyncio.run(result)
+            outcome = _outcome(result)
         except BaseException as error:
             outcome = _failure(error)
         connection.send((number, outcome))
 
 
 def _serve_together(function: Callable[..., Awaitable[Any]], connection: Connection) -> None:
-    import asyncio
-
     async def answer(number: int, arguments: tuple[Any, ...], columns: dict[str, Any]) -> None:
         try:
             outcome = _outcome(await function(*arguments, **columns))
