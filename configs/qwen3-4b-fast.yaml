@@ -1,13 +1,8 @@
-# qwen3-4b with half the decoded tokens. This is not the paper's estimator.
+# qwen3-4b with half the decoded tokens, and KV in FP8. This is not the paper's estimator, and FP8 is approximate.
+extends: qwen3-4b
 output_dir: runs/qwen3-4b-fast
-model:
-  path: Qwen/Qwen3-4B
-  recompute: true  # training is a small part of a step, and the baselines' whole outputs would not fit without
-data:
-  train: BytedTsinghua-SIA/DAPO-Math-17k
 rollout:
-  engine: sglang
-parallel:
-  data: 8
+  kv_dtype: fp8  # which also turns on algorithm.importance_cap
 algorithm:
+  name: pppo
   budget: 0.495  # a little under half, as a continuation's length is only estimated

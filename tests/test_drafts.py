@@ -61,8 +61,8 @@ def test_a_full_table_still_learns_and_drafts_only_tokens_that_it_has_seen():
 def test_drafts_are_chosen_only_where_they_pay():
     cost = PassCost.of(qwen3_shape("Qwen/Qwen3-4B"), 4.02e9, 4.02e9, 2, fp8=False)
     gains = [1, 1.55, 1.9, 2.1, 2.25, 2.35, 2.4, 2.45]
-    long_rows = Batch(rows=75, attended=450_000, read=400_000)
+    long_rows = Batch(rows=75, own=370_000, shared=30_000)
     assert cost.best_drafts(long_rows, gains) >= 3
-    assert cost.best_drafts(Batch(rows=512, attended=30_000, read=10_000), gains) == 0
+    assert cost.best_drafts(Batch(rows=512, own=10_000, shared=3_000), gains) == 0
     assert cost.best_drafts(long_rows, [1] * 8) <= 1
-    assert cost.best_drafts(Batch(rows=3, attended=300, read=100), [1] * 8) == 7
+    assert cost.best_drafts(Batch(rows=3, own=30, shared=100), [1] * 8) == 7

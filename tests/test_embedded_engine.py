@@ -215,7 +215,6 @@ def test_a_sample_ends_with_the_token_that_completes_a_stop_string(drafts):
         length = next((n for n, text in enumerate(texts) if "abc" in text or "cccc" in text), None)
         assert sample.tokens == whole[:length]
         assert sample.truncated == (length is None)
-        assert decoding.stop_length(request, whole) == length
     assert {sample.truncated for sample in samples} == {True, False}
 
 

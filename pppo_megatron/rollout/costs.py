@@ -4,9 +4,12 @@ The embedded engine chooses its number of drafts by this model, `pppo plan` esti
 `tools/bench/rollout.py` prices its counts with it.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from pppo_megatron.kernels.reads import READERS
 
 BANDWIDTH = 2.6e12
 """Bytes a second: 78% of the peak."""
@@ -28,10 +31,10 @@ class Batch(NamedTuple):
     """The rows of one decode pass."""
 
     rows: float
-    attended: float
-    """The rows' lengths, summed."""
-    read: float
-    """The tokens whose KV is read. With shared reads it is less than `attended`."""
+    own: float
+    """How many tokens' KV is read for one row alone."""
+    shared: float = 0
+    """How many tokens' KV is read once for several rows."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,10 @@ class PassCost:
         queries = 1 + drafts
         tokens = batch.rows * queries
         linear = max(self.weight_bytes / BANDWIDTH, tokens * self.token_seconds)
-        attention = max(batch.read * self.kv_bytes / BANDWIDTH, batch.attended * queries * self.pair_seconds)
+        # The kernel's tiles hold a power of two of queries, and a shared read has room for READERS rows.
+        arithmetic = 2 ** math.ceil(math.log2(queries)) * self.pair_seconds
+        read = self.kv_bytes / BANDWIDTH
+        attention = batch.own * max(read, arithmetic) + batch.shared * max(read, READERS * arithmetic)
         draw = tokens * self.vocabulary * LOGIT_BYTES / BANDWIDTH
         return linear + attention + draw + self.layers * LAYER_SECONDS
 

@@ -31,7 +31,10 @@ class Decoding:
     """From token ids to text. Needed only for `stop`."""
 
     def ends_with_stop(self, tokens: list[int], start: int = 0) -> bool:
-        """Whether the response `tokens[start:]` completes a stop string with its last token, if none did before."""
+        """Whether the response `tokens[start:]` completes a stop string with its last token, if none did before.
+
+        A continuation's response includes its prefix, but never the prompt.
+        """
         if not self.stop:
             return False
         assert self.decode
@@ -39,20 +42,6 @@ class Decoding:
         window = 1 + max(len(stop.encode()) for stop in self.stop)
         text = self.decode(tokens[max(start, len(tokens) - window) :])
         return any(stop in text for stop in self.stop)
-
-    def stop_length(self, request: "Request", tokens: list[int]) -> int | None:
-        """How many of a sample's `tokens` it takes to complete a stop string, or None if they complete none.
-
-        The string may begin in a continuation's prefix, but not in the prompt.
-        """
-        if not self.stop:
-            return None
-        response = request.prefix
-        for length, token in enumerate(tokens, 1):
-            response.append(token)
-            if self.ends_with_stop(response):
-                return length
-        return None
 
 
 STOCK = Decoding()

@@ -98,6 +98,7 @@ def model(arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = measure.parser(__doc__)
+    parser.set_defaults(workload="../shared/data/qwen3_workload.jsonl")  # the summary has no accuracies
     parser.add_argument("--budget", type=float, default=load_config("qwen3-4b-fast").algorithm.budget)
     parser.add_argument("--lock-in", type=float, nargs="+", default=[0.05, 0.1, 0.3, 0.5])
     parser.add_argument("--draws", type=int, default=1000, help="groups drawn for each question")

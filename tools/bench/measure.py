@@ -16,6 +16,9 @@ from pppo_megatron.cluster.plan.shapes import qwen3_shape
 
 CAP, PROMPT = 10240, 150
 N = G = 8
+LENGTHS = Path(__file__).with_name("qwen3_lengths.jsonl")
+"""How long Qwen3's answers to AIME'24 and '25 are, from samples published by zhengkid/AutoTTS and
+zhengkid/Parallel-Probe. Each size's 60 questions were sorted by length, and their quantiles averaged in fives."""
 GPU = torch.cuda.is_available()
 DTYPE = "bfloat16" if GPU else "float32"
 
@@ -23,7 +26,9 @@ DTYPE = "bfloat16" if GPU else "float32"
 def parser(description: str, size: str = "", workload: bool = True) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     if workload:
-        result.add_argument("--workload", type=Path, default=Path("../shared/data/qwen3_workload.jsonl"))
+        result.add_argument(
+            "--workload", type=Path, default=LENGTHS, help="statistics of real samples (a summary of Qwen3's)"
+        )
     if size:
         result.add_argument("--size", default=size, choices=["1.7B", "4B", "8B"])
         result.add_argument(
@@ -47,7 +52,7 @@ def qwen3(size: str, shrink: int) -> Any:
 
 
 def questions(workload: Path, size: str) -> list[dict[str, Any]]:
-    """Each has `length_quantiles`, `accuracy` and `accuracy_within_10240`, from real samples."""
+    """Each has `length_quantiles`. Unlike the summary, full statistics also have `accuracy_within_10240`."""
     return [row for row in map(json.loads, workload.read_text().splitlines()) if row["model"] == size]
 
 

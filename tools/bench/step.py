@@ -32,7 +32,8 @@ from pppo_megatron.data.settings import FormatSettings
 from pppo_megatron.data.splits import draw
 from pppo_megatron.loop import step
 from pppo_megatron.rewards.pool import Grader, Verdict
-from pppo_megatron.rollout.engine import Request
+from pppo_megatron.rollout.embedded.scheduler import Generation
+from pppo_megatron.rollout.engine import Request, Sample
 from pppo_megatron.run import Run
 from pppo_megatron.types import Group
 from pppo_megatron.world import joined_world, local_device
@@ -76,7 +77,11 @@ def impose(run: Any, bench: Bench) -> None:
             1, bench.caps[numbers[tuple(prompt)], parent.index, 1 + index] - len(request.ids) + len(prompt)
         )
 
-    run.engine.row_limit = limit
+    def sample_if_ended(row: Generation) -> Sample | None:
+        at_limit = row.sampled >= limit(row.request, row.index)
+        return row.to_sample(truncated=True) if at_limit else None
+
+    run.engine._sample_if_ended = sample_if_ended
 
 
 def floor_seconds(run: Any, groups: list[Group]) -> float:

@@ -1,7 +1,11 @@
 """The drafts of each pass: how many pay, and what they are."""
 
+import math
+from collections import Counter
+
 import numpy as np
 
+from pppo_megatron.kernels.reads import READERS
 from pppo_megatron.rollout.costs import MOST_DRAFTS, Batch, PassCost
 from pppo_megatron.rollout.drafts import Drafter
 from pppo_megatron.rollout.embedded.scheduler import Generation
@@ -50,8 +54,10 @@ class Drafting:
 
     def _best_count(self, rows: list[Generation]) -> int:
         own = sum(row.own.length for row in rows)
-        attended = own + sum(row.prefix.length for row in rows)
-        read = attended
-        if self._shared_reads:
-            read = own + sum(prefix.length for prefix in {row.prefix for row in rows})
-        return self._cost.best_drafts(Batch(len(rows), attended, read), self._gains)
+        shared = 0
+        for prefix, readers in Counter(row.prefix for row in rows).items():
+            if self._shared_reads and readers > 1:
+                shared += prefix.length * math.ceil(readers / READERS)
+            else:
+                own += prefix.length * readers
+        return self._cost.best_drafts(Batch(len(rows), own, shared), self._gains)

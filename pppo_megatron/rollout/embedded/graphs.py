@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pppo_megatron.kernels.shared_attention import plan_reads, shared_attention
+from pppo_megatron.kernels.reads import Reads, plan_reads
+from pppo_megatron.kernels.shared_attention import shared_attention
 from pppo_megatron.model.layout import expert_count
 from pppo_megatron.rollout.embedded.decoder import Decoder
 from pppo_megatron.rollout.embedded.draw import draw
@@ -73,15 +74,20 @@ class GraphSteps:
         self.table[: len(rows)] = self.pool.slot(token_pages, places % page)
         self.table[len(rows) : size] = self.pool.spare_slot
 
-    def forward(self, size: int, queries: int, sampling: Sampling) -> Tensor:
-        """What a graph records. Returns [2, size, queries]: tokens, which float32 holds exactly, and log-probs."""
-        config = self.decoder.config
-        tokens, places, slots = self.inputs[: size * queries].T
+    def plan(self, size: int, queries: int) -> Reads:
+        """Enter the input tokens in the table, and plan the pass's reads."""
+        _, places, slots = self.inputs[: size * queries].T
         table = self.table[:size]
         table.scatter_(1, places.view(size, queries), slots.int().view(size, queries))
         lengths = places[::queries] + queries
+        config = self.decoder.config
         heads_per_kv = config.num_attention_heads // config.num_key_value_heads
-        reads = plan_reads(table, lengths, self.shared_reads, queries, heads_per_kv)
+        return plan_reads(table, lengths, self.shared_reads, queries, heads_per_kv)
+
+    def forward(self, size: int, queries: int, sampling: Sampling) -> Tensor:
+        """What a graph records. Returns [2, size, queries]: tokens, which float32 holds exactly, and log-probs."""
+        tokens, places, slots = self.inputs[: size * queries].T
+        reads = self.plan(size, queries)
         head_indices = self.pool.head_indices(slots)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
