@@ -33,9 +33,11 @@ _ANNOUNCEMENT = re.compile(
     | (?=[Oo]ption\ \W{0,3}[A-Z]\W{0,3}\ is\ (?:the\ )?correct)""",
     re.X,
 )
+# "(D) 36" or "D. 36", but not the start of a formula such as "(A) + 1".
 _OPTION_AND_VALUE = re.compile(
     r"(?:\( ?([A-E]) ?\)|([A-E])[).])(?::? (?![+*/^=,]|or |and |\\cdot|\\times)|(?=\d))(.+)"
 )
+_ANOTHER_OPTION = re.compile(r"(?:^|[ ,;])\(?[A-E][).]")
 
 
 def choice_reward(question: str, response: str, gold: str | Sequence[str]) -> float:
@@ -68,7 +70,7 @@ def split_option(text: str) -> tuple[str | None, str]:
     if ")" not in text and "." not in text:
         return None, text
     option = _OPTION_AND_VALUE.fullmatch(plain_text(text))
-    if option is None or letter(text) is None:
+    if option is None or letter(text) is None or _ANOTHER_OPTION.search(option[3]):
         return None, text
     # The value keeps its fonts, which tell its units from variables, unless they enclose the letter too.
     value = re.split(r"[A-E]\}? ?[).]:? ?\}?", without_layout(text), maxsplit=1)[-1]

@@ -66,6 +66,10 @@ def same_value(gold: Value, answer: Value) -> bool:
             return _same_in_order(_coordinates(gold), _coordinates(answer))
         case Relation(), Relation() if _same_relation(gold, answer):
             return True
+        case Bracketed(), Relation() if _states_interval(answer, gold):
+            return True
+        case Relation(), Bracketed() if _states_interval(gold, answer):
+            return True
     return _same_as_regions(gold, answer)
 
 
@@ -269,6 +273,21 @@ def _same_link(gold: tuple[Any, str], answer: tuple[Any, str]) -> bool:
     if operator in ("=", r"\ne"):
         return True
     return gold_operator == (operator if factor.evalf().is_positive else MIRRORED[operator])
+
+
+def _states_interval(relation: Relation, interval: Bracketed) -> bool:
+    """For intervals with variables at their ends, which are no `Region`: `a < x ≤ 2a` states `(a, 2a]`."""
+    ends = [end.expression for end in interval.items if isinstance(end, Scalar)]
+    unknowns = [side for side in relation.sides if side.is_Symbol and side not in ends]
+    if len(ends) != 2 or len(interval.items) != 2 or len(unknowns) != 1:
+        return False
+    sides = [ends[0], unknowns[0], ends[1]]
+    operators = ["<" if is_open else r"\le" for is_open in _openness(interval)]
+    if sides[-1] == sympy.oo:
+        del sides[-1], operators[-1]
+    if sides[0] == -sympy.oo and operators:
+        del sides[0], operators[0]
+    return _same_relation(Relation(tuple(sides), tuple(operators)), relation)
 
 
 def _ratio_parts(value: Value) -> Sequence[Any]:

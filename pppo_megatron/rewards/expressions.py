@@ -16,7 +16,10 @@ _LARGEST_FACTORIAL = 10**5
 _CONSTANTS = {"e": sympy.E, "i": sympy.I, r"\pi": sympy.pi, r"\infty": sympy.oo}
 _TRIGONOMETRIC = ("sin", "cos", "tan", "cot", "sec", "csc")
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{f"\\{name}": getattr(sympy, name) for name in (*_TRIGONOMETRIC, "sinh", "cosh", "tanh", "coth")},
+    **{
+        f"\\{name}": getattr(sympy, name)
+        for name in (*_TRIGONOMETRIC, "sinh", "cosh", "tanh", "coth", "sech", "csch")
+    },
     **{f"\\arc{name}": getattr(sympy, f"a{name}") for name in _TRIGONOMETRIC},
     r"\ln": sympy.log,
     r"\lg": lambda value: sympy.log(value, 10),
@@ -34,6 +37,7 @@ _BRACKETS: dict[str, tuple[str, Callable[[Any], Any]]] = {
 }
 _ACCENTS = (r"\overline", r"\vec", r"\hat", r"\tilde", r"\dot", r"\ddot")
 _FACTOR_COMMANDS = {r"\frac", r"\sqrt", r"\binom", *_CONSTANTS, *_ACCENTS, *vocabulary.GREEK_LETTERS}
+_FUNCTION_LETTERS = {*"ghuyFGHP", r"\Gamma", r"\delta", r"\phi", r"\psi", r"\sigma", r"\zeta"}
 _END = Token("symbol", "")
 
 
@@ -142,16 +146,19 @@ class _Parser:
 
     def side_by_side(self, first: Any = None, until_function: bool = False) -> Any:
         value = self.power() if first is None else first
-        while self.starts_factor() and not (until_function and self.peek().text in _FUNCTIONS):
+        while self.starts_factor() and not (until_function and self.starts_function()):
             value *= self.power()
         return value
+
+    def starts_function(self) -> bool:
+        return self.peek().text in _FUNCTIONS or (self.peek().text, self.peek(1).text) == ("e", "^")
 
     def starts_factor(self) -> bool:
         token = self.peek()
         if token.kind == "number":
             return self._last.kind not in ("number", "letters", "word")  # "4 7" and "x2" are no products
         if token.kind == "word":
-            return len(token.text) == 1 or token.text in vocabulary.NUMBER_WORDS
+            return len(token.text) == 1 or token.text in vocabulary.NUMBER_WORDS or self.peek(1).text == "("
         if token.text == "|":
             return not self._inside_bars
         known = (_BRACKETS, _FUNCTIONS, _OF_SEVERAL, _FACTOR_COMMANDS)
@@ -220,6 +227,8 @@ class _Parser:
             return self.matrix(token.text)
         if token.text in vocabulary.NUMBER_WORDS:
             return sympy.Integer(vocabulary.NUMBER_WORDS[token.text])
+        if token.kind == "word" and len(token.text) > 1 and self.peek().text == "(":  # Re(z), sgn(x)
+            return _unknown(token.text, *self.arguments())
         return self.named_value(token, takes_suffixes)
 
     def enclosed(self, closing: str) -> Any:
@@ -310,7 +319,7 @@ class _Parser:
         if takes_suffixes and self.peek().text == "(":
             # x(x + 1) and g(h + 1) are products. f(x + 1) and y(0) are not.
             has_one_token = self.peek(2).text in (")", ",")
-            if name == "f" or name.endswith("'") or has_one_token:
+            if name == "f" or name.endswith("'") or (has_one_token and name in _FUNCTION_LETTERS):
                 return _unknown(name, *self.arguments())
         return variable(name)
 

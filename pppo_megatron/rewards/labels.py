@@ -75,7 +75,7 @@ def _end_of_lead_in(tokens: Tokens) -> int:
     starts_named_value = end + 1 < len(tokens) and tokens[end + 1].text in ("=", r"\approx")
     if tokens[end - 1].text == "and" or tokens[end - 1].text.casefold() in vocabulary.BOUNDS:
         return 0
-    is_lead_in = end > 1 or tokens[0].text.casefold() in vocabulary.APPROXIMATELY
+    is_lead_in = end > 1 or tokens[0].text.casefold() in vocabulary.APPROXIMATELY | vocabulary.EXTREMES
     return end if (starts_value or starts_named_value or end > 2) and is_lead_in else 0
 
 

@@ -9,6 +9,7 @@ from pppo_megatron.rewards.extraction import MAX_ANSWER, accepted_golds, final_r
 from pppo_megatron.rewards.notation import plain_verdict
 
 _OPTION_IN_BRACKETS = re.compile(r"\( ?([A-E]) ?\)")
+_LETTER_OR_VALUE = re.compile(r"\W*[A-E]\W+or ")  # a hedge
 _OPTION_LETTERS = ("A", "B", "C", "D", "E")
 
 
@@ -81,7 +82,7 @@ def _verdict_by_letter(gold: str, reply: str, stated: str | None) -> bool | None
     """
     if not any(option in gold for option in _OPTION_LETTERS):
         return None
-    if stated is not None and " or " in plain_text(stated):  # a hedge between a letter and a value
+    if stated is not None and _LETTER_OR_VALUE.match(plain_text(stated)):
         return None
     text = plain_text(gold)
     if bracketed := _OPTION_IN_BRACKETS.fullmatch(text):

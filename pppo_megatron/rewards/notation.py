@@ -1,5 +1,6 @@
 """Settles the pairs of gold and answer that need no algebra: numbers, words, times, dates and other bases."""
 
+import math
 import re
 from contextlib import suppress
 from datetime import date, datetime
@@ -10,6 +11,7 @@ from pppo_megatron.rewards.tokens import Tokens, is_enclosed, spelling, tokenize
 
 _INTEGER = re.compile(r"-?[0-9]+")
 _ANSWER_LABEL = re.compile(r"^\s*(?:\\text(?:bf)?\{\s*)?(?:final )?answer ?: ?\}?", re.I)
+_NAME = re.compile(r"^[a-zA-Z]+=")
 _CLOCK = re.compile(r"[012]?\d(?::[0-5]\d){1,2}")
 _IN_BASE = re.compile(r"\(?([0-9A-F]+)\)?(?:_\{?\(?(\d+)\)?\}?)?")
 # A date, a range or a score. No set would leave such a difference or quotient in its gold unsimplified.
@@ -73,18 +75,23 @@ def _same_value(gold_tokens: Tokens, tokens: Tokens) -> bool | None:
     answer = spelling(tokens)
     if gold == answer:
         return True
-    if _CLOCK.fullmatch(gold) and _CLOCK.fullmatch(answer):  # times, and not ratios
-        return gold.lstrip("0") == answer.lstrip("0")
+    if _CLOCK.fullmatch(gold) and (_CLOCK.fullmatch(answer) or _has_common_factor(gold)):
+        # A time. As a ratio, 10:30 would have been given in its lowest terms.
+        return gold.lstrip("0") == _NAME.sub("", answer).lstrip("0")
     gold_digits = "".join(token.text for token in gold_tokens)
     digits = "".join(token.text for token in tokens)
     if _JOINED_NUMBERS.fullmatch(gold_digits) or _DATE_IN_DIGITS.fullmatch(digits):
-        return _without_padding(gold_digits) == _without_padding(re.sub(r"^[a-zA-Z]+=", "", digits))
+        return _without_padding(gold_digits) == _without_padding(_NAME.sub("", digits))
     gold_in_base = _IN_BASE.fullmatch(gold)
     in_base = _IN_BASE.fullmatch(answer)
     if gold_in_base and in_base and (gold_in_base[2] or in_base[2]) and re.search(r"\d", gold_in_base[1]):
         same_base = gold_in_base[2] == in_base[2] or not (gold_in_base[2] and in_base[2])
         return same_base and gold_in_base[1].lstrip("0") == in_base[1].lstrip("0")
     return None
+
+
+def _has_common_factor(clock: str) -> bool:
+    return math.gcd(*map(int, clock.split(":"))) > 1
 
 
 def _lists_several(tokens: Tokens) -> bool:

@@ -40,10 +40,10 @@ _VARIABLE = rf"(?:[a-zA-Z]|{_GREEK})(?:_(?:\{{.+\}}|\\?\w+))?'*"
 _NAME = re.compile(
     rf"""(?:\\(?:Delta|vec|hat|overline|max|min))?{_VARIABLE}     # x, k_{{min}}, y', Δt
     | {_VARIABLE}(?:\^\{{-1\}})?\([^-+()]*\)                       # f(x), y(0), P(X=1)
-    | [fgPE][(\[].*[)\]]                                          # f(-1), E[X]
+    | (?:\\mathbb)?[fgPE][(\[].*[)\]]                                     # f(-1), E[X]
     | (?:m?\\angle|\\triangle|\\overline|\\vec)?[{{\[|]?[A-Z]{{1,4}}[}}\]|]?    # AB, ∠ABC, [ABC]
     | [a-wA-W](?:\+[a-wA-W])+                                     # the m + n that a competition asks for
-    | m?\\angle\w | \\max | \\min
+    | m?\\angle\w | \\max | \\min | \\det\(?[A-Z]\)? | \\lim_.+
     | \\(?:sin|cos|tan)\(?(?:[A-Z]|{_GREEK})\)?                    # the sine of a named angle
     | \({_VARIABLE}(?:,{_VARIABLE})+\)                             # (x, y)
     | (?:{_VARIABLE}|[A-Z]{{2}})(?::(?:{_VARIABLE}|[A-Z]{{2}}))+    # a : b
@@ -52,7 +52,8 @@ _NAME = re.compile(
 )
 _COORDINATE_NAMES = re.compile(r"\([xyz](?:,[xyz])+\)")
 _POINT_NAME = re.compile(r"[A-Z]\(")
-_FUNCTION_HEAD = re.compile(r"(?P<name>.+)\((?P<parameters>[a-z](?:,[a-z])*)\)")
+_PARAMETER = rf"(?:[a-z]|{_GREEK})"
+_FUNCTION_HEAD = re.compile(rf"(?P<name>.+)\((?P<parameters>{_PARAMETER}(?:,{_PARAMETER})*)\)")
 
 
 def read_value(tokens: Tokens, reading: Reading) -> Value:

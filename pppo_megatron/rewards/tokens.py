@@ -52,10 +52,15 @@ _DERIVATIVE = re.compile(r"\\frac ?\{ ?(?:d|\\mathrm\{d\}) ?([a-z]) ?\} ?\{ ?(?:
 _ORDINAL_ENDING = re.compile(r"(?<=\d)(?:\^\{?(?:\\\w+\{)?(?:st|nd|rd|th)\}*|\\text\{(?:st|nd|rd|th)\})")
 _BARE_ORDINAL_ENDING = re.compile(r"(?:(?<=1)st|(?<=2)nd|(?<=3)rd|(?<=\d)th)\b")
 _LETTER_AS_TIMES = re.compile(r"(?<=\d) x (?=\d)|(?<=\d)x(?=\d)")
+_OLD_UPRIGHT_FONT = re.compile(r"\{ ?\\rm\b|\\rm ?\{")
+_POWER_BEFORE_SUBSCRIPT = re.compile(r"(?<=[a-zA-Z])(\^(?:\w|\{[^{}]*\}))(_(?:\w|\{[^{}]*\}))")
+_COLOUR = re.compile(r"\\(?:text)?color\{\w+\}")
+_LETTER_AS_UNION = re.compile(r"(?<=[)\]]) ?U ?(?=[(\[])")
+_PYTHON_MODULE = re.compile(r"\b(?:np|math)\.(?=[a-z])")
 _TOKEN = re.compile(
     r"""(?P<space>\ ?)(?:
       (?P<font>\\(?:text(?:bf|it|rm|normal|sf|tt)?|math(?:rm|bf|it|sf)|mbox|operatorname|boldsymbol|bm
-                 |boxed|fbox)\ ?\{)
+                 |boxed|fbox|underline)\ ?\{)
     | (?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:(?!e\+[0-9](?![0-9]))[eE][-+]?[0-9]{1,4})?)  # 2e+1 has Euler's e
     | (?P<command>\\mathbb\ ?(?:\{\ ?[A-Z]\ ?\}|[A-Z])|\\(?:begin|end)\ ?\{\w+\*?\}|\\[a-zA-Z]+|\\.)
     | (?P<letters>[ap]\.m\b\.?|[a-zA-Z]{2,}['’](?:s|t)\b|[a-zA-Z]+)
@@ -65,7 +70,13 @@ _TOKEN = re.compile(
     re.X,
 )
 _UPRIGHT_FONT = re.compile(r"\\(?:text|mathrm|mbox|operatorname)")
-_WORD_SHAPE = re.compile(r"(?=.*[aeiouAEIOU])[A-Za-z][a-z'’]+|[A-Z]{2,}s")
+_WORD_SHAPE = re.compile(
+    r"""(?=(?i:[aeiou] | .[aeiouy] | .[hlr][aeiouy] | [cpt]hr | s[ckmnpqtw] | [dt]w | kn))  # starts as English does
+        (?=.*[aeiouAEIOU]) [A-Za-z][a-z'’]+
+    | [A-Z]{2,}s                                                                            # DVDs""",
+    re.X,
+)
+_FEW_CONSONANTS = re.compile(r"[^aeiouyA-Z]{1,2}[^aeiouysA-Z]")  # mgh, but not the plural pts
 
 
 def without_layout(text: str) -> str:
@@ -131,12 +142,16 @@ def _respell(text: str) -> str:
     """Gives one spelling to each notation that spans several tokens."""
     text = _BARE_ORDINAL_ENDING.sub("", text)
     text = _LETTER_AS_TIMES.sub(" * ", text)
+    text = _LETTER_AS_UNION.sub(r"\\cup ", text)
+    text = _PYTHON_MODULE.sub("", text)
     if "\\" not in text and "^" not in text:
         return text
+    text = _OLD_UPRIGHT_FONT.sub(r"\\mathrm{", _COLOUR.sub("", text))
     text = _ORDINAL_ENDING.sub("", text)
     text = _REPEATING_DECIMAL.sub(_as_fraction, text)
     text = _DEGREE_SIGN.sub("°", text)
     text = _PRIMES.sub(lambda primes: "'" * primes[0].count("prime"), text)
+    text = _POWER_BEFORE_SUBSCRIPT.sub(r"\2\1", text)
     return _DERIVATIVE.sub(r"\1'", text)
 
 
@@ -183,10 +198,22 @@ def _token(kind: str, text: str, spaced: bool, is_upright: bool) -> Token:
         return Token("command", text, spaced)
     if not text[0].isalpha():
         return Token("symbol", text, spaced)
-    is_upright_word = is_upright and (len(text) > 1 or text in vocabulary.UNITS)
-    if kind != "letters" or is_upright_word or text.casefold() in vocabulary.SHORT_WORDS:
+    if kind != "letters" or (is_upright and _can_be_word(text)) or text.casefold() in vocabulary.SHORT_WORDS:
         return Token("word", text, spaced)
     return Token("letters", text, spaced)
+
+
+def _can_be_word(upright_letters: str) -> bool:
+    r"""Some sets put variables in an upright font too, as in `2 \mathrm{mgh}`."""
+    if upright_letters in vocabulary.UNITS or upright_letters in ("sq", *vocabulary.TWO_LETTER_WORDS):
+        return True
+    is_product = _is_alphabet_run(upright_letters) or _FEW_CONSONANTS.fullmatch(upright_letters)
+    return len(upright_letters) > 1 and not is_product
+
+
+def _is_alphabet_run(letters: str) -> bool:
+    """`abc`, `yx` and the like."""
+    return "".join(sorted(letters)) in string.ascii_lowercase
 
 
 def _with_words_marked(tokens: list[Token]) -> list[Token]:
@@ -228,6 +255,8 @@ def _is_word_in_context(tokens: Tokens, index: int) -> bool:
     precedes_prose = after.spaced and _is_prose(after)
     if token.text in ("a", "A", "I"):
         return precedes_prose and (follows_prose or index == 0)
+    if token.text in ("m", "s") and token.spaced and before.text in ("kg", "mol", "rad"):
+        return before.kind == "word"
     if token.text in ("m", "s", "h"):  # the speeds m/s and km/h
         is_metres = token.text == "m" and token.spaced and spelling(tokens[index + 1 : index + 3]) == "/s"
         return is_metres or (before.text == "/" and index > 1 and tokens[index - 2].kind == "word")
@@ -246,6 +275,4 @@ def _is_prose(token: Token) -> bool:
 
 
 def _has_word_shape(text: str, shortest: int) -> bool:
-    """It has a vowel and no capital inside, and is no run of the alphabet in any order, such as `cba`."""
-    is_run = "".join(sorted(text)) in string.ascii_lowercase
-    return len(text) >= shortest and bool(_WORD_SHAPE.fullmatch(text)) and not is_run
+    return len(text) >= shortest and bool(_WORD_SHAPE.fullmatch(text)) and not _is_alphabet_run(text)

@@ -36,11 +36,11 @@ _TYPED_WITHOUT_BACKSLASH = _words(
 SYNONYMS = {name: f"\\{name}" for name in _TYPED_WITHOUT_BACKSLASH} | _pairs(
     r"""\dfrac \frac  \tfrac \frac  \cfrac \frac  \dbinom \binom  \tbinom \binom
     \leq \le  \leqslant \le  <= \le  \geq \ge  \geqslant \ge  >= \ge  \neq \ne  != \ne  \lt <  \gt >  \equiv =
-    \simeq \approx  \thickapprox \approx  \doteq \approx  \approxeq \approx
+    \simeq \approx  \thickapprox \approx  \sim \approx  \doteq \approx  \approxeq \approx
     \times \cdot  \ast \cdot  * \cdot  \div /  ** ^  \colon :  \% %  percent %
     \mid |  \vert |  \lvert |  \rvert |  \lbrace \{  \rbrace \}  \backslash \setminus  \varnothing \emptyset
-    \lor or  \vee or  或 or  \land and  \wedge and  和 and  且 and
-    \cdots \ldots  \dots \ldots  infinity \infty  inf \infty  \AA Å
+    \lor or  \vee or  OR or  或 or  \land and  \wedge and  和 and  且 and
+    \cdots \ldots  \dots \ldots  infinity \infty  inf \infty  \AA Å  sech \sech  csch \csch
     \bar \overline  \overrightarrow \vec  \varepsilon \epsilon  \varphi \phi  \vartheta \theta"""
 )
 """Tokens, each with the one spelling that the reader knows it by."""
@@ -52,13 +52,13 @@ _UNIT_SPELLINGS = """
     h hr hour, day, week, month, year yr, cent, dollar, ° deg degree, rad radian, a.m. a.m am AM,
     p.m. p.m pm PM, N newton, J joule, W watt, V volt, A amp ampere, C coulomb, K kelvin, T tesla, F farad,
     H henry, M, Pa pascal, Hz hertz, \\Omega ohm, mol mole, Å angstrom, eV, keV, MeV, kJ, kW, kN, kPa, kHz, MHz,
-    mA, nm, dm, atm, cal calorie, kcal, mph, kph
+    mA, nm, dm, atm, cal calorie, kcal, mph, kph kmph, rpm, ppm, cc, pc, kpc, sr, G gauss, D, S, u
 """
 UNITS = {name: names.split()[0] for names in _UNIT_SPELLINGS.split(",") for name in names.split()}
 """Each spelling of a unit, in the singular, with the unit's symbol."""
 
 UNITS_WITHOUT_FONT = _words(
-    "mm cm km mi ft yd kg lb lbs oz ml mL sec min hr hrs deg rad mph kph Hz kHz MHz kPa mol atm sq am pm AM PM"
+    "mm cm km mi ft yd kg lb lbs oz ml mL sec min hr hrs deg rad mph kph Hz kHz MHz kPa kJ kW kN mol atm sq am pm AM PM"
 )
 """Those that are units after a number even in italics. Others, such as `mg` and `m`, are then variables."""
 UNITS_WITH_POWERS = _words("mm cm km mi ft yd sec")
@@ -84,5 +84,6 @@ CHANGES_THE_VALUE = _words(
 BOUNDS = _words("than over under above below beyond exceeds between past almost nearly")
 """Words that make a bound of the number right after them."""
 
+EXTREMES = _words("minimum maximum min max")
 APPROXIMATELY = _words("about approximately approx around roughly exactly")
 NUMBER_WORDS = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
