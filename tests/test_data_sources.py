@@ -135,6 +135,14 @@ def test_a_tiny_parquet_file_that_stands_for_gigabytes(column):
         read("a.parquet")
 
 
+def test_a_tiny_parquet_file_of_shared_prefixes():
+    table = pa.table({"question": pa.chunked_array([["Q" * 500_000]] * 300), "answer": ["1"] * 300})
+    encoding = {"question": "DELTA_BYTE_ARRAY"}
+    pq.write_table(table, "a.parquet", use_dictionary=False, column_encoding=encoding, write_statistics=False)
+    with pytest.raises(InputError, match="would expand to over"):
+        read("a.parquet")
+
+
 def test_a_validation_file_is_read_alike_and_left_out_of_training():
     write("train.jsonl", "Solve $z^{5}=1$.", "Solve x+1=0.", "Exit? #.#", "Exit? ..#")
     write("held.jsonl", "solve z^5 = 1", "Solve x-1=0.", "Exit? #.#", "Exit? ##.")

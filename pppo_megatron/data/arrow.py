@@ -1,6 +1,7 @@
 """Parquet files, Arrow files and `datasets` splits as tables."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -94,21 +95,25 @@ def _refuse_huge_expansion(path: Path) -> None:
 def _expanded_sizes(path: Path) -> Iterator[float]:
     """Estimates that add up to the file's size in memory. Each comes before the read that it could make unsafe."""
     metadata = pq.read_metadata(path)
-    paths = [column.path for column in metadata.schema]
-    with pq.ParquetFile(path, read_dictionary=paths) as file:
-        for group in range(metadata.num_row_groups):
-            for index in range(len(paths)):
-                chunk = metadata.row_group(group).column(index)
-                yield chunk.total_uncompressed_size + BYTES_A_VALUE * chunk.num_values
-                if chunk.has_dictionary_page and chunk.physical_type == "BYTE_ARRAY" and chunk.num_values:
-                    first_row = next(file.reader.iter_batches(1, [group], [index]))
-                    yield _mean_entry_length(first_row.column(0)) * chunk.num_values
+    columns = list(metadata.schema)
+    with (
+        pq.ParquetFile(path) as plain,
+        pq.ParquetFile(path, read_dictionary=[column.path for column in columns]) as encoded,
+    ):
+        for group, index in product(range(metadata.num_row_groups), range(len(columns))):
+            chunk = metadata.row_group(group).column(index)
+            yield chunk.total_uncompressed_size + (BYTES_A_VALUE + columns[index].length) * chunk.num_values
+            # Two encodings store a text once for many rows: as a dictionary's entry, or as a shared prefix.
+            repeats_texts = chunk.has_dictionary_page or "DELTA_BYTE_ARRAY" in chunk.encodings
+            if repeats_texts and chunk.physical_type == "BYTE_ARRAY" and chunk.num_values:
+                file = encoded if chunk.has_dictionary_page else plain
+                first_row = next(file.reader.iter_batches(1, [group], [index]))
+                yield _mean_text_bytes(first_row.column(0)) * chunk.num_values
 
 
-def _mean_entry_length(column: pa.Array) -> float:
-    """Of the dictionary at the bottom of a column that has one leaf."""
+def _mean_text_bytes(column: pa.Array) -> float:
+    """Of the texts, or the dictionary's entries, at the bottom of a column that has one leaf."""
     while pa.types.is_nested(column.type):
         column = column.field(0) if pa.types.is_struct(column.type) else column.values
-    if not pa.types.is_dictionary(column.type) or len(column.dictionary) == 0:
-        return 0
-    return column.dictionary.nbytes / len(column.dictionary)
+    texts = column.dictionary if pa.types.is_dictionary(column.type) else column
+    return texts.nbytes / max(1, len(texts))
