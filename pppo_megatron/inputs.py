@@ -64,7 +64,8 @@ def read_inputs(
     problems = without_benchmarks(problems, benchmarks, config.data)
     held_out: list[Problem] = []
     if config.validation.data and config.validation.size:
-        held_out = _read(config.data.for_sources(config.validation.data), config, grader, need_golds=True)
+        data = config.data.for_sources(config.validation.data, config.validation.split)
+        held_out = _read(data, config, grader, need_golds=True)
         problems = without_problems(problems, held_out)
         if not problems:
             raise InputError(

@@ -59,8 +59,10 @@ _Source = Annotated[str, Field(min_length=1)]
 class ValidationSettings(Section):
     data: _Source | Annotated[tuple[_Source, ...], Field(min_length=1)] | None = None
     """A set, or a list of sets, to validate on. By default, a part of the training set is held out."""
+    split: str | None = None
+    """The split of `data`, if that is a Hub set or a folder with several."""
     size: int = Field(default=512, ge=0)
-    """Questions held out of the training set, at most a tenth of it. With 0 there are none and η stays."""
+    """The most questions taken from `data`, or held out of the training set (at most a tenth). With 0, η stays."""
     every: int = Field(default=10, ge=1)
     """Steps between validations."""
     samples: int = Field(default=4, ge=1)
