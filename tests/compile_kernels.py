@@ -55,6 +55,6 @@ def compile_attention(heads_per_kv, queries, dtype, kv_dtype, size=128):
 for heads_per_kv, queries, kv_dtype in itertools.product((2, 4, 5, 8, 16), (1, 4), (torch.bfloat16, FP8)):
     compile_attention(heads_per_kv, queries, torch.bfloat16, kv_dtype)
 compile_attention(16, 16, torch.bfloat16, torch.bfloat16)
-compile_attention(3, 4, torch.float32, torch.float32, size=16)
+compile_attention(8, 4, torch.float32, torch.float32)
 logits = torch.zeros((2, 151936), dtype=torch.bfloat16)
 logit_rows.into_gradient(logits, 1.0, logit_rows.log_sum_exp(logits, 1.0), torch.arange(2), torch.zeros(2))

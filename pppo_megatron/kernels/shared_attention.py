@@ -80,7 +80,7 @@ def shared_attention(
             HEADS_PER_KV=heads // kv_heads,
             SIZE=size,
             PADDED_SIZE=padded_size,
-            **_tiling(vectors, keys.dtype == FP8),
+            **_tiling(vectors, keys.dtype),
         )
 
     if reads.most_readers > 1:
@@ -109,10 +109,12 @@ def _tile_side(count: int) -> int:
     return max(16, triton.next_power_of_2(count))
 
 
-def _tiling(vectors: int, fp8: bool) -> dict[str, int]:
+def _tiling(vectors: int, kv_dtype: torch.dtype) -> dict[str, int]:
     """The largest tiles that keep a program for `vectors` query vectors within an H100's registers."""
     side = _tile_side(vectors)
-    tokens = {16: 64, 32: 64, 64: 32, 128: 64, 256: 16 if fp8 else 32}[side]
+    tokens = {16: 64, 32: 64, 64: 32, 128: 64, 256: 16 if kv_dtype == FP8 else 32}[side]
+    if kv_dtype == torch.float32:
+        tokens = 16  # or the tiles would outgrow the shared memory
     return {
         "VECTORS": side,
         "TOKENS": tokens,

@@ -17,6 +17,7 @@ from tiny import END, log_probs
 
 from pppo_megatron.errors import InputError
 from pppo_megatron.rollout.engine import STOCK, Request, Sampling
+from pppo_megatron.rollout.handover import hand_over
 from pppo_megatron.rollout.sglang.engine import SglangEngine
 from pppo_megatron.rollout.sglang.plan import find_python
 from pppo_megatron.rollout.sglang.settings import SglangSettings
@@ -72,8 +73,7 @@ def attached(owner, model, folder, count=None, decoding=STOCK, **settings):
 
 def sync(engine, tensors, version=0):
     engine.sleep()
-    engine.load_weights(tensors.items(), version)
-    engine.wake()
+    hand_over(engine, tensors.items(), version)
 
 
 def sample(engine, *requests):

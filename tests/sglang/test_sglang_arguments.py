@@ -47,7 +47,9 @@ def resolved(tmp_path_factory):
 
 
 def test_logits_stay_in_float32_and_graphs_cover_every_batch_that_we_send(resolved):
-    assert not resolved["sglang's own"]["enable_fp32_lm_head"] and resolved["sglang's own"]["graph_rows"] == 256
+    assert (
+        not resolved["sglang's own"]["enable_fp32_lm_head"] and resolved["sglang's own"]["graph_rows"] == 256
+    )
     for name, requests in ("default", 512), ("stock", 512), ("fp8", 700):
         found = resolved[name]
         assert found["enable_fp32_lm_head"]

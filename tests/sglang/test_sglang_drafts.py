@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ from tiny import END, log_probs, tiny_model
 from pppo_megatron.errors import InputError, RunError
 from pppo_megatron.rollout.engine import Decoding, Request, Sampling
 from pppo_megatron.rollout.sglang import checksums, routes
+from pppo_megatron.rollout.sglang.generate import Generator
 from pppo_megatron.rollout.sglang.levers import Levers
 
 pytestmark = NEEDS_SERVERS
@@ -214,3 +216,19 @@ def test_rows_whose_kv_is_taken_away_go_on_with_the_same_tokens(engine):
     call(server, "continue_generation", {})
     assert [s.tokens for s in sorted(drain(engine), key=lambda s: s.index)] == undisturbed
     assert engine.take_metrics()["retried_requests"] == 0
+
+
+def test_a_server_that_crashes_while_drafting_ends_the_sampling_at_once(engine, monkeypatch):
+    """This comes last, as it ends the server."""
+    body = Generator._body
+
+    def body_that_breaks_the_drafter(*arguments):
+        result = body(*arguments)
+        result["sampling_params"]["custom_params"]["question"] = "not a number"
+        return result
+
+    monkeypatch.setattr(Generator, "_body", body_that_breaks_the_drafter)
+    start = time.monotonic()
+    with pytest.raises(RunError, match=r"no SGLang server is left.*server-0\.log"):
+        sample(engine, Request(PROMPT, 4, 20, 0))
+    assert time.monotonic() - start < engine.settings.hang_seconds / 4  # before anyone asks for signs of life

@@ -33,7 +33,7 @@ from tiny import END, VOCAB, tiny_model
 
 from pppo_megatron.data.problem import Problem, Prompt
 from pppo_megatron.errors import InputError, RunError
-from pppo_megatron.rewards.pool import Verdict
+from pppo_megatron.rewards.verdict import Verdict
 from pppo_megatron.rollout.engine import Request, Sampling
 from pppo_megatron.rollout.sampler import Plan, Sampler
 from pppo_megatron.rollout.sglang.server import Server
@@ -87,16 +87,20 @@ def traffic(monkeypatch):
 
 
 class EvenIsRight:
+    needs_gold = True
+    reads_unfinished = False
+
     def submit(self, problem, text, truncated):
         future = Future()
-        future.set_result(Verdict(not truncated and len(text) % 2 == 0))
+        right = not truncated and len(text) % 2 == 0
+        future.set_result(Verdict(float(right), right))
         return future
 
 
 def step(engine, questions=3):
     prompts = [Prompt(Problem(str(n), "", "0"), [*PROMPT, 10 + n]) for n in range(questions)]
     sampler = Sampler(engine, EvenIsRight(), lambda ids: "x" * sum(ids), CPU)
-    groups = sampler.sample(prompts, Plan(8, 16, Sampling(), 8, 0.35), seed=1)
+    groups = sampler.sample(prompts, Plan(8, 16, Sampling(), 8, lambda ids, _: len(ids) // 3), seed=1)
     return [group.outputs for group in groups]
 
 

@@ -1,5 +1,7 @@
 """What is decided before any server runs, above all for GPUs."""
 
+import gc
+import json
 import os
 import socket
 import sys
@@ -14,12 +16,14 @@ from pydantic import ValidationError
 from tiny import tiny_model
 
 from pppo_megatron.errors import InputError, RunError
-from pppo_megatron.rollout.sglang.checksums import Hasher, shards
+from pppo_megatron.rollout.engine import Decoding
+from pppo_megatron.rollout.sglang.checksums import MOST_PARTS, PART_BYTES, Hasher, Rotation, shards
 from pppo_megatron.rollout.sglang.engine import prepare_process
+from pppo_megatron.rollout.sglang.levers import Levers
 from pppo_megatron.rollout.sglang.node import ServerProcess
 from pppo_megatron.rollout.sglang.plan import FleetSetup, assign_gpus, leader_host, setup_path
 from pppo_megatron.rollout.sglang.routes import buckets, refuse_shared_gpus
-from pppo_megatron.rollout.sglang.server import Server
+from pppo_megatron.rollout.sglang.server import Server, parse_reply
 from pppo_megatron.rollout.sglang.settings import SglangSettings
 
 APART = {"placement": "disaggregated"}
@@ -134,3 +138,32 @@ def test_checksums_depend_on_neither_order_nor_buckets_nor_trainer_ranks(order, 
             for share in shares:
                 share.add(name, tensor)
     assert {name: sums for share in shares for name, sums in share.result().items()} == whole.result()
+
+
+@given(st.lists(st.integers(1, 3 * PART_BYTES), min_size=1, max_size=200), st.integers(1, 8))
+def test_a_rotation_checks_every_parameter_in_time_and_spreads_the_bytes(sizes, server_ranks):
+    named = {f"weight {number}": size for number, size in enumerate(sizes)}
+    rotation = Rotation(named, server_ranks)
+    parts = [rotation.next_part() or set(named) for _ in range(MOST_PARTS)]
+    assert set().union(*parts) == set(named)
+    fair_share = max(PART_BYTES * server_ranks, sum(sizes) / MOST_PARTS)
+    assert max(sum(map(named.get, part)) for part in parts) <= fair_share + max(sizes)
+
+
+def test_the_exact_levers_are_on_for_gpus_and_off_for_cpus_unless_set():
+    automatic = SglangSettings(), Decoding(drafts=None)
+    assert Levers.choose(*automatic, cuda=True).names == ["shared reads", "drafts"]
+    assert Levers.choose(*automatic, cuda=False).flags == []
+    assert Levers.choose(SglangSettings(shared_reads=False), Decoding(drafts=0), cuda=True).flags == []
+    assert Levers.choose(SglangSettings(shared_reads=True), Decoding(drafts=2), cuda=False) == Levers(True, 2)
+
+
+def test_log_probs_are_parsed_without_a_garbage_collection():
+    """Each would walk the step's tokens, so the client's time would grow with the square of the requests."""
+    entries = [[-token / 2, token, None] for token in range(10_000)]
+    content = json.dumps({"meta_info": {"output_token_logprobs": entries}}).encode()
+    gc.collect()
+    before = gc.get_stats()
+    reply = parse_reply(content)
+    assert gc.get_stats() == before and gc.isenabled()
+    assert reply["meta_info"]["output_token_logprobs"] == [entry[0] for entry in entries]

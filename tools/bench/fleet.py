@@ -23,6 +23,7 @@ import aiohttp
 import math_verify
 import torch
 from aiohttp import web
+from measure import CAP, PROMPT, header, row
 
 from pppo_megatron.data.problem import Problem, Prompt
 from pppo_megatron.methods.prefix import prefix_length
@@ -30,38 +31,39 @@ from pppo_megatron.model.source import ModelSource, open_model
 from pppo_megatron.rewards.pool import Grader
 from pppo_megatron.rewards.settings import GradingSettings
 from pppo_megatron.rollout.engine import Sampling
+from pppo_megatron.rollout.handover import hand_over
 from pppo_megatron.rollout.sampler import Plan, Sampler
 from pppo_megatron.rollout.sglang.engine import SglangEngine
 from pppo_megatron.rollout.sglang.settings import SglangSettings
 from pppo_megatron.world import World
 
-QUESTIONS, PROMPT, CAP, ETA, SERVERS = 32, 150, 10240, 0.35, 8
+QUESTIONS = 32
+ETA = 0.35
+SERVERS = 8
 GPU_STEP_SECONDS = QUESTIONS * (86 + 1.4) / 8  # estimated: decoding + training a question, Qwen3-4B, 8 H100s
 
 
 def stand_in(listeners: list[socket.socket], responses: list[list[int]]) -> None:
+    """Answers as SGLang would, with the end of one of `responses`."""
     info = {"version": "1.0.1", "dtype": "auto", "tp_size": 1, "max_req_input_len": PROMPT + CAP}
     info |= {"enable_priority_scheduling": True, "ranks": [{"checksums": {}}]}
 
     @cache
     def reply(number: int, length: int, log_probs: bool) -> bytes:
         tokens = responses[number][-length:]
-        meta: dict[str, object] = {
-            "finish_reason": {"type": "stop", "matched": tokens[-1]},
-            "weight_version": "0",
-        }
-        meta |= {
-            "cached_tokens": 0,
-            "output_token_logprobs": [[-0.1234567910432816, t, None] for t in tokens] * log_probs,
-        }
+        finish = {"type": "stop", "matched": tokens[-1]}
+        meta: dict[str, object] = {"finish_reason": finish, "weight_version": "0", "cached_tokens": 0}
+        if log_probs:
+            meta["output_token_logprobs"] = [[-0.1234567910432816, token, None] for token in tokens]
         return json.dumps({"output_ids": tokens, "meta_info": meta}, separators=(",", ":")).encode()
 
     async def answer(request: web.Request) -> web.Response:
         if request.path != "/generate":
             return web.json_response(info)
         body = await request.json()
-        seed, length = (body["sampling_params"][key] for key in ("sampling_seed", "max_new_tokens"))
-        content = reply(seed % len(responses), length, body["return_logprob"])
+        parameters = body["sampling_params"]
+        number = parameters["sampling_seed"] % len(responses)
+        content = reply(number, parameters["max_new_tokens"], body["return_logprob"])
         return web.Response(body=content, content_type="application/json")
 
     app = web.Application()
@@ -76,14 +78,15 @@ def ours(source: ModelSource, urls: list[str], prompts: list[Prompt]) -> list[in
     with tempfile.TemporaryDirectory() as folder, Grader(GradingSettings()) as grader:
         parts = source.folder, torch.float32, source.end_ids, PROMPT + CAP, world, Path(folder)
         with closing(SglangEngine(settings, *parts)) as engine:
-            engine.load_weights([], 0)
-            engine.wake()
-            plan = Plan(8, CAP, Sampling(), 8, ETA, log_probs=True)
+            hand_over(engine, [])
+            plan = Plan(8, CAP, Sampling(), 8, lambda ids, _: prefix_length(ETA, len(ids)), log_probs=True)
             groups = Sampler(engine, grader, source.decode, world).sample(prompts, plan, 0)
-    outputs = [output for group in groups for output in group.outputs]
-    return [len(o.ids) for o in outputs] + [
-        o.prefix_length + c.length for o in outputs for c in o.continuations
-    ]
+    lengths = []
+    for group in groups:
+        for output in group.outputs:
+            lengths.append(len(output.ids))
+            lengths += [output.prefix_length + ending.length for ending in output.continuations]
+    return lengths
 
 
 async def plain(source: ModelSource, urls: list[str], prompts: list[Prompt]) -> list[int]:
@@ -102,8 +105,8 @@ async def plain(source: ModelSource, urls: list[str], prompts: list[Prompt]) -> 
             await asyncio.gather(*(respond(prompt, cut, seed * 8 + i, url) for i in range(8)))
 
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
-        jobs = enumerate(prompt for prompt in prompts for _ in range(8))
-        await asyncio.gather(*(respond(prompt, [], seed, urls[seed % SERVERS]) for seed, prompt in jobs))
+        seeds = range(8 * len(prompts))
+        await asyncio.gather(*(respond(prompts[seed // 8], [], seed, urls[seed % SERVERS]) for seed in seeds))
     return lengths
 
 
@@ -122,31 +125,38 @@ def main() -> None:
     parser.add_argument("--scales", type=int, nargs="+", default=[1, 10], help="the peer runs at the first")
     arguments = parser.parse_args()
     source = open_model(arguments.model)
-    rows = [json.loads(line) for line in arguments.responses.read_text().splitlines()]
-    encoded = [source.tokenizer.backend_tokenizer.encode(row["response"]).ids for row in rows]
+    cases = [json.loads(line) for line in arguments.responses.read_text().splitlines()]
+    encoded = [source.tokenizer.backend_tokenizer.encode(case["response"]).ids for case in cases]
     responses = [(ids * (CAP // len(ids) + 1))[1 - CAP :] + source.end_ids[:1] for ids in encoded]
     listeners = [socket.create_server(("127.0.0.1", 0), backlog=4096) for _ in range(SERVERS)]
     urls = [f"http://127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
-    multiprocessing.get_context("fork").Process(
-        target=stand_in, args=(listeners, responses), daemon=True
-    ).start()
+    forking = multiprocessing.get_context("fork")
+    forking.Process(target=stand_in, args=(listeners, responses), daemon=True).start()
     source.decode([])  # builds its table, once a run
     os.environ["SGLANG_ADMIN_API_KEY"] = "stand-in"
 
-    print("| client | requests | own CPU s | graders' CPU s | own, of the GPU step | own ms a request |")
-    print("| --- " * 6 + "|")
-    costs, shares = {}, []
+    header("client", "requests", "own CPU s", "graders' CPU s", "own, of the GPU step", "own ms a request")
+    costs = {}
+    shares = []
     for name, scale in [("ours", scale) for scale in arguments.scales] + [("plain", arguments.scales[0])]:
-        golds = [rows[number % len(rows)]["gold"] for number in range(QUESTIONS * scale)]
+        golds = [cases[number % len(cases)]["gold"] for number in range(QUESTIONS * scale)]
         prompts = [Prompt(Problem(str(n), "", gold), responses[0][:PROMPT]) for n, gold in enumerate(golds)]
         before = cpu_seconds()
         lengths = ours(source, urls, prompts) if name == "ours" else asyncio.run(plain(source, urls, prompts))
         own, graders = (after - start for after, start in zip(cpu_seconds(), before, strict=True))
         assert lengths == [CAP] * len(prompts) * 72, f"{name} did other work"
-        costs[name, scale], share = own + graders, own / (GPU_STEP_SECONDS * scale)
-        shares += [share] * (name == "ours")
-        figures = f"{own:.1f} | {graders:.1f} | {share:.2%} | {own / len(lengths) * 1000:.2f}"
-        print(f"| {name} | {len(lengths)} | {figures} |", flush=True)
+        costs[name, scale] = own + graders
+        share = own / (GPU_STEP_SECONDS * scale)
+        if name == "ours":
+            shares.append(share)
+        row(
+            name,
+            len(lengths),
+            f"{own:.1f}",
+            f"{graders:.1f}",
+            f"{share:.2%}",
+            f"{own / len(lengths) * 1000:.2f}",
+        )
     ratio = costs["plain", arguments.scales[0]] / costs["ours", arguments.scales[0]]
     print(json.dumps({"ratio": ratio, "share_of_gpu_step": max(shares), "growth": shares[-1] / shares[0]}))
 

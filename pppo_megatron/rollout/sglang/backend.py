@@ -112,7 +112,11 @@ class SharedReadsBackend(AttentionBackend):
     def _plan_prefill(self, forward_batch: Any) -> None:
         slots = self.req_to_token_pool.req_to_token[forward_batch.req_pool_indices]
         new_tokens = list(forward_batch.extend_seq_lens_cpu)
-        self.forward_metadata = EachRow(slots, forward_batch.seq_lens.tolist(), new_tokens)
+        lengths = forward_batch.seq_lens
+        if self.uses_kernel and max(new_tokens) == 1:  # as for continuations, whose prefix is cached
+            self.forward_metadata = plan_reads(slots, lengths, self.share, 1, self.heads_per_kv)
+        else:
+            self.forward_metadata = EachRow(slots, lengths.tolist(), new_tokens)
         # The scales may change only while no KV is stored under the old ones. That is so at the first prefill
         # after a flush, and every weight sync ends with a flush.
         allocator = self.runner.token_to_kv_pool_allocator

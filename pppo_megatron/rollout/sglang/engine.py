@@ -240,7 +240,7 @@ class SglangEngine:
 
 def prepare_process(settings: SglangSettings, host: str, cuda: bool) -> None:
     """Set what this process needs to drive a fleet, and refuse an allocator that the route cannot work with."""
-    gc.freeze()  # each reply's log-probs are thousands of lists, which set off scans of all that is imported
+    gc.freeze()  # or each full collection would walk all that is imported
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each request in flight holds a socket
     if settings.route == "broadcast":

@@ -61,7 +61,7 @@ class Generator:
             self._count(reply, request, before)
             tokens += reply["output_ids"]
             if request.log_probs:
-                log_probs += [entry[0] for entry in reply["meta_info"]["output_token_logprobs"]]
+                log_probs += reply["meta_info"]["output_token_logprobs"]
             if stop_length := self._stop_length(request, tokens, before):
                 tokens = tokens[:stop_length]
                 log_probs = log_probs[:stop_length]

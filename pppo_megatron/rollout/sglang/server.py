@@ -1,6 +1,7 @@
 """The leader's view of one SGLang server."""
 
 import asyncio
+import gc
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +26,25 @@ async def is_ready(url: str, path: str = "ready", seconds: float = 10) -> bool:
             return response.status == 200
     except (aiohttp.ClientError, TimeoutError):
         return False
+
+
+def parse_reply(content: bytes) -> Any:
+    """JSON, with a sample's log-probs as plain numbers where SGLang sends a list for each token.
+
+    Those thousands of lists would set off the garbage collector, which then walks every token of the step so far:
+    a cost that grows with the square of the requests. So it is paused until they are gone.
+    """
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        reply = from_json(content)
+        meta = reply.get("meta_info", {}) if isinstance(reply, dict) else {}
+        if "output_token_logprobs" in meta:
+            meta["output_token_logprobs"] = [entry[0] for entry in meta["output_token_logprobs"]]
+        return reply
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 @dataclass(eq=False)
@@ -71,4 +91,4 @@ class Server:
         if response.status != 200:
             problem = f"answered /{path} with {response.status}: {content[:500].decode(errors='replace')}"
             raise ServerFault(problem) if response.status >= 500 else RunError(f"{self} {problem}")
-        return from_json(content) if response.content_type == "application/json" else None
+        return parse_reply(content) if response.content_type == "application/json" else None
