@@ -198,7 +198,7 @@ def test_later_syncs_check_a_rotating_part_and_still_catch_a_withheld_tensor(
                 sync(other, newer)
             except RunError as error:
                 caught.append(str(error))
-        assert len(caught) == 1 and "1 parameter(s): model.layers.1.self_attn.qkv_proj" in caught[0]
+        assert len(caught) == 1 and caught[0].endswith("trainer's: model.layers.1.self_attn.qkv_proj.weight")
 
         other.fleet.servers[0].starts += 1  # as after a restart, when everything is checked again
         for _ in range(2):

@@ -21,7 +21,7 @@ from pppo_megatron.rollout.sglang.checksums import MOST_PARTS, PART_BYTES, Hashe
 from pppo_megatron.rollout.sglang.engine import prepare_process
 from pppo_megatron.rollout.sglang.levers import Levers
 from pppo_megatron.rollout.sglang.node import ServerProcess
-from pppo_megatron.rollout.sglang.plan import FleetSetup, assign_gpus, leader_host, setup_path
+from pppo_megatron.rollout.sglang.plan import FleetSetup, assign_gpus, leader_host, plan_path
 from pppo_megatron.rollout.sglang.routes import buckets, refuse_shared_gpus
 from pppo_megatron.rollout.sglang.server import Server, parse_reply
 from pppo_megatron.rollout.sglang.settings import SglangSettings
@@ -117,7 +117,7 @@ def test_a_node_that_never_calls_in_stops_the_run(tmp_path):
     settings = APART | {"nodes": 2, "start_seconds": 0.5, "python": sys.executable}
     with started(tiny_model(), tmp_path, **settings) as engine, pytest.raises(RunError, match="only 0 of"):
         sync(engine, {})
-    assert not setup_path(tmp_path).exists()
+    assert not plan_path(tmp_path).exists()
 
 
 def test_gpu_ranks_that_outnumber_the_kv_heads_share_them_in_runs():

@@ -22,7 +22,7 @@ import torch
 
 from pppo_megatron.errors import InputError, RunError
 from pppo_megatron.rollout.sglang import plugin
-from pppo_megatron.rollout.sglang.plan import FleetSetup, assign_gpus, gpu_uuid, is_loopback, setup_path
+from pppo_megatron.rollout.sglang.plan import FleetSetup, assign_gpus, gpu_uuid, is_loopback, plan_path
 from pppo_megatron.rollout.sglang.server import is_ready
 from pppo_megatron.rollout.sglang.settings import SglangSettings
 
@@ -150,7 +150,7 @@ async def join(work_dir: Path, seconds: float) -> None:
     """Wait up to `seconds` for a trainer to ask for this node, then serve it."""
     for _ in range(int(seconds * 2) + 1):
         with suppress(OSError):  # no set-up yet, or that of a run that crashed
-            setup = FleetSetup.model_validate_json(setup_path(work_dir).read_bytes())
+            setup = FleetSetup.model_validate_json(plan_path(work_dir).read_bytes())
             return await supervise(setup, node_gpus(setup.settings, setup.cuda, 0), None)
         await asyncio.sleep(0.5)
     raise RunError(f"no trainer with rollout.sglang.nodes set asked for this node in {work_dir}")

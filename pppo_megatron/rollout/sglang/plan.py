@@ -38,7 +38,7 @@ class FleetSetup(BaseModel):
     admin_key: str = Field(default_factory=fresh_key, repr=False)
 
 
-def setup_path(work_dir: Path) -> Path:
+def plan_path(work_dir: Path) -> Path:
     """Where nodes outside the trainer find the set-up. It is private, and goes once they have all read it."""
     return work_dir / "sglang" / "plan.json"
 

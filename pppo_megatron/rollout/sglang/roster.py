@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pppo_megatron.errors import InputError, RunError
 from pppo_megatron.rollout.sglang.node import send
-from pppo_megatron.rollout.sglang.plan import FleetSetup, setup_path
+from pppo_megatron.rollout.sglang.plan import FleetSetup, plan_path
 from pppo_megatron.rollout.sglang.server import Server, ServerFault, is_ready
 
 
@@ -59,7 +59,7 @@ async def offered_servers(
         writer.close()
 
     listening = await asyncio.start_server(greet, sock=listener)
-    path = setup_path(work_dir)
+    path = plan_path(work_dir)
     offers = []
     try:
         if setup.settings.nodes:

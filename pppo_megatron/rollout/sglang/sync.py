@@ -61,7 +61,10 @@ class WeightSync:
         if part is None:
             self.rotation = Rotation(hasher.sizes, self.server_ranks)
         elif self.rotation and (changed := self.rotation.changed(hasher.sizes)):
-            raise RunError(f"a weight sync sent other tensors than the first did, for {_listing(changed)}")
+            raise RunError(
+                f"a weight sync sent other tensors than the first did, for {len(changed)} parameter(s): "
+                + ", ".join(changed[:5])
+            )
         self.background.run(
             fleet.each(lambda server: self._accept(server, expected, reports[server], part, version))
         )
@@ -86,7 +89,10 @@ class WeightSync:
         self, server: Server, expected: Checksums, reported: Reported, part: set[str] | None, version: str
     ) -> None:
         if wrong := mismatches(expected, reported):
-            raise RunError(f"after a weight sync, {server} differs from the trainer in {_listing(wrong)}")
+            raise RunError(
+                f"after a weight sync, {len(wrong)} parameter(s) of {server} are not the trainer's: "
+                + ", ".join(wrong[:5])
+            )
         if part is None:
             server.checked_start = server.starts
         await self.fleet.flush(server)
@@ -106,7 +112,3 @@ class WeightSync:
             for name, tensor in load_file(path).items():
                 hasher.add(name, tensor)
         return hasher.result()
-
-
-def _listing(parameters: list[str]) -> str:
-    return f"{len(parameters)} parameter(s): {', '.join(parameters[:5])}"
