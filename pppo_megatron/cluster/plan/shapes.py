@@ -39,10 +39,17 @@ def model_config(config: Config) -> Any:
 
 
 def qwen3_shape(name: str) -> Any:
+    """As much of a published Qwen3's config as the planner reads."""
     layers, hidden, units, heads, kv_heads, tied, expert_units = QWEN3[name]
-    mixture = {"moe_intermediate_size": expert_units, "num_experts": 128, "num_experts_per_tok": 8}
+    family: dict[str, Any] = {"model_type": "qwen3"}
+    if expert_units:
+        family = {
+            "model_type": "qwen3_moe",
+            "moe_intermediate_size": expert_units,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+        }
     return SimpleNamespace(
-        model_type="qwen3_moe" if expert_units else "qwen3",
         num_hidden_layers=layers,
         hidden_size=hidden,
         intermediate_size=units,
@@ -52,21 +59,25 @@ def qwen3_shape(name: str) -> Any:
         head_dim=128,
         vocab_size=151936,
         max_position_embeddings=40960,
-        **mixture if expert_units else {},
+        **family,
     )
 
 
 @dataclass(frozen=True)
 class Shape:
+    """A model's parameter counts."""
+
     hf: Any
+    """Its Hugging Face config."""
     total: int
     layer: int
     """One layer's parameters, its experts aside."""
     experts: int
-    """Those of all one layer's experts."""
+    """The parameters of all the experts in one layer."""
 
     @classmethod
     def of(cls, hf: Any) -> "Shape":
+        """Count the parameters of the model that a Hugging Face config describes."""
         sizes = {weight.name: math.prod(weight.shard_shape(1)) for weight in weight_map(hf)}
         first = {name: size for name, size in sizes.items() if name.startswith("decoder.layers.0.")}
         experts = sum(size for name, size in first.items() if "experts" in name)
@@ -74,6 +85,7 @@ class Shape:
 
     @property
     def table(self) -> int:
+        """The parameters of the embedding. The head has as many."""
         return self.hf.vocab_size * self.hf.hidden_size
 
     @property
