@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from test_trainer import check_gradients, on_ranks
 from tiny import YARN, edit_json, log_probs, tiny_model
 from transformers import AutoModelForCausalLM
 
+import pppo_megatron
 from pppo_megatron.errors import InputError
 from pppo_megatron.model.architectures import ARCHITECTURES
 from pppo_megatron.model.source import read_config
@@ -86,6 +89,11 @@ def test_r1_distill_is_accepted_and_every_tensor_is_mapped(tmp_path):
 def test_what_would_be_computed_wrongly_is_refused(tmp_path, changes, cause):
     with pytest.raises(InputError, match=cause):
         config_from(tmp_path, **changes)
+
+
+def test_only_the_table_tells_families_apart():
+    sources = Path(pppo_megatron.__file__).parent.rglob("*.py")
+    assert not [path.name for path in sources if re.search(r"model_type (==|!=|in) ", path.read_text())]
 
 
 def test_the_table_names_each_familys_class():

@@ -10,14 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 from megatron.core import dist_checkpointing
-from reference import assert_close, random_groups, saved_names
+from reference import assert_close, method, random_groups, saved_names
 from safetensors.torch import load_file
 from test_trainer import ETA, TEMPERATURE, make_trainer, on_ranks, weights
 from tiny import tiny_model
 from transformers import AutoModelForCausalLM
 
 from pppo_megatron import cli
-from pppo_megatron.methods.settings import AlgorithmSettings
 from pppo_megatron.model import fingerprint
 from pppo_megatron.model.build import build_model, start_parallel
 from pppo_megatron.model.cpu import megatron_device
@@ -109,11 +108,11 @@ def load_and_train(world, layout, kind, folder):
         assert_close(loaded, saved_names(hf.named_parameters()), 0)
 
     trainer, groups = make_trainer(world, hf, layout, ADAM), random_groups(hf, 3, ETA, TEMPERATURE)
-    learn(trainer, groups, AlgorithmSettings())
+    learn(trainer, groups, method())
     world.lead(lambda: (folder / "step").mkdir())
     trainer.save(folder / "step")
     saved = weights(trainer)
-    learn(trainer, groups, AlgorithmSettings())
+    learn(trainer, groups, method())
     later = weights(trainer)
     world.lead(lambda: torch.save([saved, later], folder / "weights"))
 
@@ -122,7 +121,7 @@ def resume(world, layout, kind, folder):
     hf, (saved, later) = tiny_model(kind), torch.load(folder / "weights")
     trainer = make_trainer(world, tiny_model(kind, seed=1), layout, ADAM)
     trainer.load(folder / "step")
-    learn(trainer, random_groups(hf, 3, ETA, TEMPERATURE), AlgorithmSettings())
+    learn(trainer, random_groups(hf, 3, ETA, TEMPERATURE), method())
     steps = [{name: after[name] - saved[name] for name in saved} for after in (weights(trainer), later)]
     assert_close(*steps, 1e-3)
 

@@ -7,6 +7,7 @@ import stat
 
 import pytest
 import torch
+from reference import saved_names
 from tiny import YARN, edit_json, log_probs, tiny_model
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -163,7 +164,10 @@ def test_a_fingerprint_follows_the_values_alone(tmp_path, monkeypatch, kind, sam
     model.save_pretrained(tmp_path / "hf", max_shard_size="50KB")
     convert(str(tmp_path / "hf"), str(tmp_path / "mcore"))
     model.float().save_pretrained(tmp_path / "wide", save_original_format=False)
-    assert len({fingerprint_of(tmp_path / name) for name in ("hf", "mcore", "wide")}) == 1
+    in_memory = fingerprint.tensors_fingerprint(
+        reversed(saved_names(model.named_parameters()).items()), model.config
+    )
+    assert {fingerprint_of(tmp_path / name) for name in ("hf", "mcore", "wide")} == {in_memory}
 
     log_probs(model, [2, 3], [4, 5, 6]).sum().backward()
     torch.optim.AdamW(model.parameters(), lr=1e-6).step()
