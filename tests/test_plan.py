@@ -172,8 +172,8 @@ def bytes_in(folder):
 @pytest.mark.megatron
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it measures a run on the CPU")
 def test_host_memory_and_disk_against_a_real_run(tmp_path):
-    """With 46 million parameters, most of the memory is the model's and not the libraries'."""
-    widths = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 14}
+    """With 32 million parameters, most of the memory is the model's and not the libraries'."""
+    widths = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 10}
     tiny_model(initializer_range=0.02, **widths).save_pretrained(tmp_path / "model")
     toy_tokenizer().save_pretrained(tmp_path / "model")
     (tmp_path / "problems.jsonl").write_text('{"question": "1 + 1 ?", "answer": "2"}\n')
@@ -195,8 +195,7 @@ def test_host_memory_and_disk_against_a_real_run(tmp_path):
     peak = peak_memory([sys.executable, "-m", "pppo_megatron", "train", "quickstart", *settings])
     assert json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])["grad_norm"] > 0
     plan = footprint("quickstart", *settings)
-    print(peak / GIB, {k: v / GIB for k, v in host_memory(plan, gpus=False).items()})
-    assert max(host_memory(plan, gpus=False).values()) == pytest.approx(peak, rel=0.15)
+    assert max(host_memory(plan, gpus=False).values()) == pytest.approx(peak, rel=0.1)
     assert disk(plan)["checkpoints"] == pytest.approx(bytes_in(tmp_path / "run/checkpoints"), rel=0.01)
     assert disk(plan)["models"] == pytest.approx(bytes_in(tmp_path / "run/hf"), rel=0.01)
 

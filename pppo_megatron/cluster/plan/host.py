@@ -6,12 +6,12 @@ from pppo_megatron.cluster.plan.memory import GIB, NODE_GPUS, Footprint
 from pppo_megatron.cluster.plan.timing import CAP_USED, PROMPT_TOKENS
 
 # A process with its libraries and no model. The first two were measured without a GPU; the third is a guess.
-RANK_BYTES = 0.7 * GIB
+RANK_BYTES = 0.6 * GIB
 SERVER_BYTES = 1.4 * GIB
 CUDA_BYTES = 2 * GIB
 
 OPTIMIZER_ITEM = 12  # a checkpoint holds each parameter's float32 master copy and its two moments
-SAVE_COPIES = 2  # Megatron gathers that state, and then copies it again by parameter
+SAVE_COPIES = 3  # of that state, while Megatron gathers and writes it; measured on a CPU
 ID_BYTES = 6  # a token id as JSON
 
 
