@@ -16,9 +16,9 @@ ID_BYTES = 6  # a token id as JSON
 
 
 def host_memory(plan: Footprint, gpus: bool = True) -> dict[str, float]:
-    """The most bytes that a trainer node holds during a step, a save and a resume. Files that are only mapped are left out.
+    """The most bytes that a trainer node holds during a step, a save and a resume.
 
-    Without `gpus`, it also holds all that the GPUs would.
+    Files that are only mapped are left out. Without `gpus`, it also holds all that the GPUs would.
     """
     config = plan.config
     parallel = config.parallel

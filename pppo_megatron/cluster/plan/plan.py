@@ -44,9 +44,10 @@ def _lines(plan: Footprint) -> Iterator[str]:
         return ", ".join(f"{name} {size / GIB:.1f}" for name, size in sizes.items())
 
     yield f"Model       {config.model.path}: {plan.shape.total:,} parameters in {config.model.dtype}"
+    nodes = math.ceil(plan.gpus / NODE_GPUS)
     yield (
-        f"Layout      {plan.gpus} H100(s) on {math.ceil(plan.gpus / NODE_GPUS)} node(s): tensor {parallel.tensor} × pipeline "
-        f"{parallel.pipeline} × data {plan.ranks // parallel.tensor // parallel.pipeline}, expert {parallel.expert}"
+        f"Layout      {plan.gpus} H100(s) on {nodes} node(s): tensor {parallel.tensor} × pipeline "
+        f"{parallel.pipeline} × data {parallel.copies(0)}, expert {parallel.expert}"
     )
     placement = "colocated" if config.rollout.colocated else "disaggregated"
     yield f"Engine      {config.rollout.engine}, {placement}: {plan.engines} of {plan.engine_width} GPU(s) each"
@@ -64,7 +65,8 @@ def _lines(plan: Footprint) -> Iterator[str]:
         parts = step_seconds(plan, eta)
         detail = ", ".join(f"{name} {seconds:,.0f}" for name, seconds in parts.items())
         share = config.algorithm.method.trained_share(eta)
-        yield f"Step time   {sum(parts.values()):,.0f} s at η = {eta:.0%}, with {share:.0%} of each output trained ({detail})"
+        total = sum(parts.values())
+        yield f"Step time   {total:,.0f} s at η = {eta:.0%}, with {share:.0%} of each output trained ({detail})"
     hours = run_seconds(plan) / 3600
     yield f"Whole run   {hours * plan.gpus:,.1f} GPU-hours: {hours:,.1f} hours for {config.steps} steps with validation"
 
@@ -86,7 +88,7 @@ def _advice(plan: Footprint) -> str:
 
 
 def _candidates(plan: Footprint) -> Iterator[dict[str, Any]]:
-    """Other settings to try: first on as many GPUs as were asked for, and with the least change to how the run works."""
+    """Other settings to try: first those that keep the number of GPUs, and change least how the run works."""
     more = [count for count in RANK_COUNTS if count > plan.ranks]
     fewer = [count for count in reversed(RANK_COUNTS) if count < plan.ranks]
     counts = [plan.ranks, *more, *fewer]
