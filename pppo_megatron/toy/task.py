@@ -17,18 +17,22 @@ Digits = tuple[int, ...]
 
 
 def draw_digits(rng: random.Random) -> Digits:
+    """A problem: three digits to compare, and four to add."""
     return tuple(rng.choices(range(10), k=7))
 
 
 def question(digits: Digits) -> str:
+    """The problem as the model sees it."""
     return "max {} {} {} + {} {} {} {} ?".format(*digits)
 
 
 def answer(digits: Digits) -> int:
+    """The gold answer."""
     return (max(digits[:3]) + sum(digits[3:])) % 10
 
 
 def demonstration(digits: Digits, rng: random.Random, slip: float = SLIP) -> str:
+    """A worked answer that opens with any of the three digits. Each sum is a random digit with probability `slip`."""
     total = rng.choice(digits[:3])
     text = str(total)
     for term in digits[3:]:
