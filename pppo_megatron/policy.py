@@ -139,7 +139,7 @@ class Policy:
         prompt = list(islice(cycle(reversed(example)), length))[::-1]  # repeated, which also invites drafts
         fault = self._disagreement(prompt, tokens)
         if fault is None:
-            log.info("decoding with %s, which agree with the trainer", " and ".join(levers))
+            log.info("decoding with %s agrees with the trainer", " and ".join(levers))
             return
         log.warning(
             "decoding with %s failed its check: %s. Using stock decoding.", " and ".join(levers), fault
