@@ -1,4 +1,4 @@
-"""What reaches the terminal."""
+"""Setting up a process of ours: what reaches the terminal, and how its threads wait."""
 
 import io
 import logging
@@ -20,6 +20,12 @@ def start_logging() -> None:
     ours = logging.getLogger("pppo_megatron")
     ours.handlers, ours.propagate = [logging.StreamHandler()], False
     ours.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+
+
+def share_cores_politely() -> None:
+    """Call before torch is imported. Its idle threads spin, and so starve each other when another process runs."""
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 
 def _thread_failed(failure: threading.ExceptHookArgs) -> None:

@@ -16,7 +16,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from pppo_megatron.console import start_logging
+from pppo_megatron.console import share_cores_politely, start_logging
 from pppo_megatron.errors import InputError, Interrupted, RunError
 
 
@@ -61,6 +61,7 @@ def _answer_the_call(scratch: Path) -> None:
         signal.SIGTTOU, signal.SIG_IGN
     )  # it writes to the terminal from outside the foreground group
     start_logging()
+    share_cores_politely()
     try:
         function, arguments = pickle.loads((scratch / "call").read_bytes())
         result = pkgutil.resolve_name(function)(*arguments)

@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 
-from pppo_megatron.console import start_logging
+from pppo_megatron.console import share_cores_politely, start_logging
 from pppo_megatron.errors import InputError, Interrupted, RunError
 
 COMMANDS = {
@@ -37,6 +37,7 @@ def main(argv: Sequence[str] | None = None, on_error: Callable[[Exception], None
         commands.add_parser(name, help=summary)
     name = parser.parse_args(words[:1]).name
     start_logging()
+    share_cores_politely()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that what was started is stopped
     try:
         command = importlib.import_module(f"pppo_megatron.cli.{name}")
