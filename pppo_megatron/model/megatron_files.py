@@ -109,7 +109,7 @@ def _map_chunk(folder: Path, where: _StorageInfo) -> Tensor:
     """A chunk, mapped from disk. Each is a `torch.save` archive within a larger file, which `torch.load` cannot map."""
     path = folder / where.relative_path
     with path.open("rb") as file:
-        archive = _create_file_view(file, where.offset, where.length)
+        archive: Any = _create_file_view(file, where.offset, where.length)
         layout = torch.load(archive, "meta", weights_only=True)
         archive.seek(0)
         start = where.offset + torch._C.PyTorchFileReader(archive).get_record_offset("data/0")
