@@ -2,20 +2,17 @@
 
 import copy
 import os
+import statistics
 from dataclasses import replace
-from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
 from host_waits import HostWaits
-from reference import assert_close, paper_loss, random_groups, saved_names
+from reference import assert_close, graded, method, paper_loss, random_groups, saved_names
 from tiny import VOCAB, log_probs, tiny_model
 
 from pppo_megatron.kernels.fused_head import triton_rows
-from pppo_megatron.methods.objective import clipped_objective
-from pppo_megatron.methods.rows import prefix_rows
-from pppo_megatron.methods.settings import AlgorithmSettings
 from pppo_megatron.model.build import build_model, start_parallel
 from pppo_megatron.model.packing import sequence_length, share_prompts
 from pppo_megatron.model.settings import ModelSettings, ParallelSettings
@@ -28,12 +25,11 @@ from pppo_megatron.training.trainer import Trainer
 from pppo_megatron.types import Row
 
 pytestmark = pytest.mark.megatron
-os.environ["NVIDIA_TF32_OVERRIDE"] = (
-    "0"  # where Transformer Engine is installed, Megatron's router multiplies with it
-)
+# Where Transformer Engine is installed, Megatron's router multiplies with it.
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 
 ETA, TEMPERATURE = 0.35, 0.7
-OBJECTIVE = partial(clipped_objective, AlgorithmSettings())
+OBJECTIVE = method().loss
 # With so large an ε, Adam's step is −1000 × the gradient. It is thus read after all reductions, as it is applied.
 REVEALING = OptimizerSettings(lr=1e11, eps=1e8, betas=(0, 0), weight_decay=0, max_grad_norm=1e9)
 LLAMA3 = {
@@ -78,16 +74,14 @@ def check_gradients(world, layout, model, settings, one_row=False):
     groups = random_groups(policy, 1 if one_row else 4, ETA, TEMPERATURE)
     if one_row:
         empty, trained = groups[0].outputs[:2]
-        groups[0].outputs[:] = [
-            replace(empty, correct=False, continuations=[]),
-            replace(trained, correct=True),
-        ]
+        outputs = [replace(empty, verdict=graded(0), continuations=[]), replace(trained, verdict=graded(1))]
+        groups = [method().assess(replace(groups[0], outputs=outputs))]
     rows = [
         replace(
             r,
             terms=r.terms | {"old": log_probs(old_policy, r.prompt, r.tokens, TEMPERATURE).detach().numpy()},
         )
-        for r in prefix_rows(groups)
+        for r in method().rows(groups)
     ]
     assert len(rows) == 1 if one_row else len(rows) > 5
     if not one_row and trainer.passes.settings.micro_batch_tokens > 1:  # the test covers shared prompts
@@ -170,7 +164,7 @@ def test_a_rank_may_have_nothing_to_train(layout, kind):
 def check_waits(world, layout):
     hf, found = tiny_model(), []
     trainer = make_trainer(world, hf, optimizer=OptimizerSettings())
-    rows = prefix_rows(random_groups(hf, 4, ETA, TEMPERATURE))
+    rows = method().rows(random_groups(hf, 4, ETA, TEMPERATURE))
     trainer.update(rows, OBJECTIVE)  # the first also sets things up
     for some in (rows[:1], rows):
         waits = HostWaits(uploads=False)
@@ -212,7 +206,7 @@ def check_entropy(world, layout, bonus):
     hf = tiny_model()
     trainer, policy = make_trainer(world, hf, layout), copy.deepcopy(hf).double()
     before = weights(trainer)
-    rows = prefix_rows(random_groups(policy, 4, ETA, TEMPERATURE))
+    rows = method().rows(random_groups(policy, 4, ETA, TEMPERATURE))
     result = trainer.update(rows, objective, entropy=True)
 
     total = 0
@@ -242,7 +236,7 @@ def check_several_updates(world, layout):
     trainer, policy = make_trainer(world, hf, optimizer=optimizer), copy.deepcopy(hf).double()
     old_policy, before = copy.deepcopy(policy), weights(trainer)
     groups = random_groups(policy, 6, ETA, TEMPERATURE)
-    metrics = learn(trainer, groups, AlgorithmSettings(updates=3))
+    metrics = learn(trainer, groups, method(updates=3))
 
     adam = torch.optim.AdamW(policy.parameters(), 0.02, eps=1e-3, weight_decay=0.1)
     losses = []
@@ -266,16 +260,16 @@ def check_skipped_updates(world, layout):
     hf = tiny_model()
     groups = random_groups(hf, 3, ETA, TEMPERATURE)
     undisturbed = make_trainer(world, hf, optimizer=OptimizerSettings(lr=0.01))
-    learn(undisturbed, groups, AlgorithmSettings())
+    learn(undisturbed, groups, method())
     want = weights(undisturbed)
 
     trainer = make_trainer(world, hf, optimizer=OptimizerSettings(lr=0.01))
-    assert learn(trainer, groups[1:2], AlgorithmSettings())["updates"] == 0
+    assert learn(trainer, groups[1:2], method())["updates"] == 0
     for bad in (float("nan"), float("inf")):
         row = Row([2, 3], [4, 5], {"advantage": bad, "weight": 1.0, "sampled": 0.0})
         assert not torch.tensor(trainer.update([row], OBJECTIVE)["grad_norm"]).isfinite()
     assert_close(weights(trainer), saved_names(hf.named_parameters()), 0)
-    learn(trainer, groups, AlgorithmSettings())  # the same step as without them: Adam's state was not touched
+    learn(trainer, groups, method())  # the same step as without them: Adam's state was not touched
     assert_close(weights(trainer), want, 0)
 
 
@@ -293,7 +287,7 @@ def check_offload(world, layout, dtype):
                 offload = trainer.offload()
                 assert not any(p.untyped_storage().nbytes() for p in trainer.gpt.parameters())
                 offload.restore()
-            learn(trainer, groups, AlgorithmSettings())
+            learn(trainer, groups, method())
         results.append(weights(trainer))
     assert_close(*results, 0)
 
@@ -308,14 +302,35 @@ def check_master_weights(world, layout):
     trainer = make_trainer(world, hf, optimizer=OptimizerSettings(lr=2e-4, weight_decay=0), dtype="bfloat16")
     name, groups = "model.norm.weight", random_groups(hf, 1, ETA, TEMPERATURE)
     before = weights(trainer)[name]
-    learn(trainer, groups, AlgorithmSettings())
+    learn(trainer, groups, method())
     assert torch.equal(
         weights(trainer)[name], before
     )  # one step is below bfloat16's resolution at 0.5 to 1.5
     for _ in range(25):
-        learn(trainer, groups, AlgorithmSettings())
+        learn(trainer, groups, method())
     assert (weights(trainer)[name] != before).float().mean() > 0.5
 
 
 def test_small_steps_add_up_in_bfloat16():
     on_ranks({}, check_master_weights)
+
+
+def check_bfloat16_gradient(world, layout):
+    hf = tiny_model().bfloat16().float()
+    trainer, policy = make_trainer(world, hf, layout, dtype="bfloat16"), copy.deepcopy(hf).double()
+    before = weights(trainer)
+    groups = random_groups(policy, 4, ETA, TEMPERATURE)
+    # A step far larger than the weights, so that bfloat16 holds it to 3 digits.
+    trainer.set_learning_rate(1e6 * REVEALING.eps)
+    trainer.update(method().rows(groups), OBJECTIVE)
+    paper_loss(policy, policy, groups, ETA, TEMPERATURE)[0].backward()
+
+    want = saved_names((name, parameter.grad) for name, parameter in policy.named_parameters())
+    got = {name: (before[name] - after) / 1e6 for name, after in weights(trainer).items()}
+    errors = [float((got[name] - want[name]).norm() / want[name].norm()) for name in want]
+    print(f"bfloat16 gradients: median error {statistics.median(errors):.3f}, worst {max(errors):.3f}")
+    assert_close(got, want, 0.05)
+
+
+def test_every_bfloat16_gradient_is_within_five_per_cent():
+    on_ranks({}, check_bfloat16_gradient)

@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -19,16 +18,8 @@ from pppo_megatron.model.backends import row_kernel, uses_transformer_engine
 from pppo_megatron.model.cpu import megatron_device
 from pppo_megatron.model.packing import Pack, balance, pack_sequences, sequence_length, share_prompts
 from pppo_megatron.model.settings import ModelSettings
-from pppo_megatron.types import Row
+from pppo_megatron.types import Row, Scores
 from pppo_megatron.world import World
-
-
-class Scores(NamedTuple):
-    """One value for each of a row's tokens."""
-
-    log_probs: np.ndarray
-    entropy: np.ndarray
-    self_certainty: np.ndarray
 
 
 @dataclass
