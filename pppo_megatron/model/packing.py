@@ -59,7 +59,9 @@ def share_prompts(rows: list[Row], budget: int) -> list[list[int]]:
     for number, row in enumerate(rows):
         prompt = tuple(row.prompt)
         limit = min(budget, len(prompt) + SHARED_TOKENS)
-        if prompt in latest and sequence_length([row, *(rows[other] for other in latest[prompt])]) <= limit:
+        if len(row.tokens) > 2 * len(prompt):  # it would save too little to pay for the mask
+            sequences.append([number])
+        elif prompt in latest and sequence_length([row, *(rows[other] for other in latest[prompt])]) <= limit:
             latest[prompt].append(number)
         else:
             latest[prompt] = [number]

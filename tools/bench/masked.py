@@ -1,33 +1,24 @@
 """PPPO's update as a GRPO stack would run it, on our own Megatron model, packing and optimizer."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 from megatron.core.tensor_parallel import vocab_parallel_cross_entropy
 from torch import Tensor
 
-from pppo_megatron.kernels.fused_head import accumulate
-from pppo_megatron.methods.objective import clipped_objective
-from pppo_megatron.methods.rewards import group_advantages
-from pppo_megatron.methods.rows import prefix_mask
-from pppo_megatron.methods.settings import AlgorithmSettings
+from pppo_megatron.kernels.fused_head import FusedHead, accumulate
+from pppo_megatron.methods import Method
 from pppo_megatron.training.trainer import Trainer
 from pppo_megatron.types import Group, Row
 
 
-class FullLogits:
+class FullLogits(FusedHead):
     """In the fused head's place: a micro-batch's logits at once, through Megatron's cross-entropy."""
 
-    def score(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        return -vocab_parallel_cross_entropy((hidden @ weight.T)[None], targets[None]).T.expand(-1, 3)
-
     def train(
-        self, hidden: Tensor, weight: Any, targets: Tensor, loss: Callable[..., Tensor], entropy: bool
+        self, hidden: Tensor, weight: Any, targets: Tensor, loss: Callable[..., Tensor], entropy: bool = False
     ) -> Tensor:
         logits = (hidden @ weight.T).requires_grad_()
         with torch.enable_grad():
@@ -37,15 +28,22 @@ class FullLogits:
         return gradient @ weight
 
 
-def masked_update(trainer: Trainer, groups: list[Group], settings: AlgorithmSettings) -> dict[str, float]:
-    """Whole outputs go through a pass for the old log-probs, then through one with the suffixes masked."""
+def masked_update(trainer: Trainer, groups: list[Group], method: Method) -> dict[str, float]:
+    """Whole outputs go through one pass, in which the tokens after each prefix have an advantage of 0."""
     rows = []
     for group in groups:
-        weight = 1 / (len(groups) * sum(len(output.ids) for output in group.outputs))
-        for output, advantage in zip(group.outputs, group_advantages(group), strict=True):
-            terms = {"advantage": advantage * prefix_mask(output), "sampled": np.array(output.log_probs)}
-            rows.append(Row(group.prompt.ids, output.ids, {"weight": weight, **terms}))
-    with patch.object(trainer.passes, "head", FullLogits()):
-        scored = zip(rows, trainer.passes.score(rows), strict=True)
-        rows = [replace(row, terms=row.terms | {"old": scores.log_probs}) for row, scores in scored]
-        return trainer.update(rows, partial(clipped_objective, settings))
+        for output in group.outputs:
+            in_prefix = np.arange(len(output.ids)) < output.prefix_length
+            terms: dict[str, Any] = {
+                "advantage": np.where(in_prefix, output.advantage, 0),
+                "mask": in_prefix,
+                "weight": 1 / (len(groups) * method.normaliser(group, output)),
+                "sampled": np.array(output.log_probs),
+            }
+            rows.append(Row(group.prompt.ids, output.ids, terms))
+    fused = trainer.passes.head
+    trainer.passes.head = FullLogits(fused.group, fused.temperature, fused.chunk)
+    try:
+        return trainer.update(rows, method.loss)
+    finally:
+        trainer.passes.head = fused

@@ -14,7 +14,8 @@ from transformers import AutoConfig
 
 from pppo_megatron.cluster.plan.shapes import qwen3_shape
 
-CAP, PROMPT = 10240, 150
+CAP = 10240
+PROMPT = 150
 N = G = 8
 LENGTHS = Path(__file__).with_name("qwen3_lengths.jsonl")
 """How long Qwen3's answers to AIME'24 and '25 are, from samples published by zhengkid/AutoTTS and
@@ -76,6 +77,16 @@ def median_seconds[T](work: Callable[[], T], repeats: int) -> tuple[float, T]:
     """After one run to warm up, whose result is returned."""
     result = work()
     return statistics.median(timed(work)[0] for _ in range(repeats)), result
+
+
+def in_turn[T](work: dict[str, Callable[[], T]], repeats: int) -> tuple[dict[str, float], dict[str, T]]:
+    """Each one's median seconds, and the result of its run to warm up. Taking turns spreads any noise over all."""
+    results = {name: function() for name, function in work.items()}
+    seconds: dict[str, list[float]] = {name: [] for name in work}
+    for _ in range(repeats):
+        for name, function in work.items():
+            seconds[name].append(timed(function)[0])
+    return {name: statistics.median(times) for name, times in seconds.items()}, results
 
 
 def peak_bytes(process: Any, *fields: str) -> int:

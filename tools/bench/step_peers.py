@@ -3,24 +3,26 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from time import perf_counter
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from measure import G, N, timed
-from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
+from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig, TrainerCallback
 
-from pppo_megatron.config import Config
 from pppo_megatron.data.problem import Prompt
+from pppo_megatron.data.splits import draw
 from pppo_megatron.methods.prefix import prefix_length
-from pppo_megatron.model.source import ModelSource
+from pppo_megatron.run import Run
 
 Generate = Callable[[list[list[int]], list[int]], list[list[int]]]
 """From rows of ids, and the most tokens that each may have, to the new tokens."""
 
 
 class Timing(NamedTuple):
+    """One step."""
+
     seconds: float
     samples: int
     tokens: int
@@ -31,158 +33,196 @@ class Timing(NamedTuple):
 class Bench(NamedTuple):
     """What the peers share with our run."""
 
-    config: Config
-    source: ModelSource
-    prompts: list[Prompt]
-    caps: np.ndarray
-    """[questions, N, 1 + G]: where each output, and each prefix with its continuation, is cut off."""
-    grader: Any
-    device: torch.device
+    run: Run
+    steps: int
+    our_turn: Callable[[], list[Prompt]]
+    """Takes our next step, and returns its questions. A peer calls it before each of its own."""
 
-    def model(self) -> Any:
-        dtype = getattr(torch, self.config.model.dtype)
-        return AutoModelForCausalLM.from_pretrained(self.source.folder, dtype=dtype).to(self.device)
+    def model(self) -> tuple[Any, torch.optim.Optimizer]:
+        """The model and a fused AdamW, whose state has been allocated by a step that changed nothing."""
+        dtype = getattr(torch, self.run.config.model.dtype)
+        model = AutoModelForCausalLM.from_pretrained(self.run.source.folder, dtype=dtype)
+        model.to(self.run.world.device)
+        adam = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        adam.step()
+        adam.zero_grad()
+        return model, adam
 
     def grade(self, prompt: Prompt, responses: list[list[int]]) -> list[bool]:
-        ends = self.source.end_ids
-        futures = [
-            self.grader.submit(prompt.problem, self.source.decode(r[:-1]), r[-1] not in ends)
-            for r in responses
-        ]
+        ends = self.run.source.end_ids
+        futures = [self.run.sampler.grade(prompt, ids, ids[-1] not in ends) for ids in responses]
         return [future.result().correct for future in futures]
 
     def padded(self, rows: list[list[int]], side: str) -> Any:
-        batch = self.source.tokenizer.pad({"input_ids": rows}, padding_side=side, return_tensors="pt")
-        return batch.to(self.device)
+        batch = self.run.source.tokenizer.pad({"input_ids": rows}, padding_side=side, return_tensors="pt")
+        return batch.to(self.run.world.device)
+
+    @property
+    def cap(self) -> int:
+        return self.run.config.rollout.max_response_tokens
 
     @property
     def sampling(self) -> dict[str, Any]:
-        return {
-            "do_sample": True,
-            "temperature": 1.0,
-            "top_k": 0,
-            "top_p": 1.0,
-            "eos_token_id": self.source.end_ids,
-        }
+        ends = self.run.source.end_ids
+        return {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "eos_token_id": ends}
 
 
-def plain(bench: Bench) -> Timing:
-    """Batched `generate` for the outputs, and again for the continuations."""
-    model, ends = bench.model(), bench.source.end_ids
+def plain(bench: Bench) -> list[Timing]:
+    """Batched `generate` for the outputs and again for the continuations, then an update on the prefixes."""
+    model, adam = bench.model()
+    ends = bench.run.source.end_ids
 
     def generate(rows: list[list[int]], rooms: list[int]) -> list[list[int]]:
         batch = bench.padded(rows, "left")
         whole = model.generate(**batch, max_new_tokens=max(rooms), **bench.sampling)
-        new = whole[:, batch.input_ids.shape[1] :].tolist()
-        lengths = [next((i + 1 for i, token in enumerate(row) if token in ends), len(row)) for row in new]
-        return [row[: min(length, room)] for row, length, room in zip(new, lengths, rooms, strict=True)]
+        responses = []
+        for row, room in zip(whole[:, batch.input_ids.shape[1] :].tolist(), rooms, strict=True):
+            length = next((place + 1 for place, token in enumerate(row) if token in ends), len(row))
+            responses.append(row[: min(length, room)])
+        return responses
 
-    seconds, work = timed(partial(_pppo_step, bench, model, generate, lambda: None))
-    return Timing(seconds, *work)
+    timings = []
+    for _ in range(bench.steps):
+        prompts = bench.our_turn()
+        sampling_seconds, rollout = timed(partial(_sample, bench, prompts, generate))
+        timings.append(_finish(bench, model, adam, rollout, sampling_seconds))
+    return timings
 
 
-def continuous(bench: Bench) -> Timing:
-    """The same through its continuous batching, which is started and warmed up before the clock is."""
-    model, stack = bench.model(), ExitStack()
-    room = int((bench.caps + max(len(prompt.ids) for prompt in bench.prompts) + 256).sum())
-    settings = ContinuousBatchingConfig(num_blocks=room // 256, max_batch_tokens=2048)
-    sampling = GenerationConfig(**bench.sampling, max_new_tokens=int(bench.caps.max()))
-    manager = stack.enter_context(
-        model.continuous_batching_context_manager(sampling, continuous_batching_config=settings)
-    )
+def continuous(bench: Bench) -> list[Timing]:
+    """The same through its continuous batching, which is started and stopped outside the clock."""
+    model, adam = bench.model()
+    sampling = GenerationConfig(**bench.sampling, max_new_tokens=bench.cap)
 
-    def generate(rows: list[list[int]], rooms: list[int]) -> list[list[int]]:
+    def generate(manager: Any, rows: list[list[int]], rooms: list[int]) -> list[list[int]]:
         names = [manager.add_request(row, max_new_tokens=room) for row, room in zip(rows, rooms, strict=True)]
-        results = {result.request_id: result for result in (manager.get_result() for _ in names)}
-        return [results[name].generated_tokens for name in names]
+        results = [manager.get_result() for _ in names]
+        tokens = {result.request_id: result.generated_tokens for result in results}
+        return [tokens[name] for name in names]
 
-    with stack:
-        seconds, work = timed(partial(_pppo_step, bench, model, generate, stack.close))
-    return Timing(seconds, *work)
+    timings = []
+    for _ in range(bench.steps):
+        prompts = bench.our_turn()
+        blocks = sum(N * (1 + G) * (1 + (len(prompt.ids) + bench.cap) // 256) for prompt in prompts)
+        settings = ContinuousBatchingConfig(num_blocks=2 * blocks, max_batch_tokens=2048)
+        with ExitStack() as stack:
+            batching = model.continuous_batching_context_manager(
+                sampling, continuous_batching_config=settings
+            )
+            manager = stack.enter_context(batching)
+            sampling_seconds, rollout = timed(partial(_sample, bench, prompts, partial(generate, manager)))
+        timings.append(_finish(bench, model, adam, rollout, sampling_seconds))
+    return timings
 
 
-def _pppo_step(
-    bench: Bench, model: Any, generate: Generate, sampled: Callable[[], None]
-) -> tuple[int, int, int]:
-    asked, caps = (
-        [prompt for prompt in bench.prompts for _ in range(N)],
-        bench.caps.reshape(-1, 1 + G).tolist(),
+class _Rollout(NamedTuple):
+    """A step's samples. Each question has N outputs in a row, and each output G continuations."""
+
+    prompts: list[Prompt]
+    outputs: list[list[int]]
+    prefixes: list[list[int]]
+    continuations: list[list[int]]
+
+
+def _sample(bench: Bench, prompts: list[Prompt], generate: Generate) -> _Rollout:
+    asked = [prompt.ids for prompt in prompts for _ in range(N)]
+    outputs = generate(asked, [bench.cap] * len(asked))
+    eta = bench.run.progress.schedule.eta
+    prefixes = [output[: prefix_length(eta, len(output))] for output in outputs]
+    starts = [ids + prefix for ids, prefix in zip(asked, prefixes, strict=True) for _ in range(G)]
+    rooms = [bench.cap - len(prefix) for prefix in prefixes for _ in range(G)]
+    return _Rollout(prompts, outputs, prefixes, generate(starts, rooms))
+
+
+def _finish(bench: Bench, model: Any, adam: Any, rollout: _Rollout, sampling_seconds: float) -> Timing:
+    seconds, _ = timed(partial(_update, bench, model, adam, rollout))
+    samples = rollout.outputs + rollout.continuations
+    return Timing(
+        sampling_seconds + seconds, len(samples), sum(map(len, samples)), sum(map(len, rollout.prefixes))
     )
-    outputs = generate([prompt.ids for prompt in asked], [cap[0] for cap in caps])
-    prefixes = [
-        output[: prefix_length(bench.config.algorithm.prefix.start, len(output))] for output in outputs
-    ]
-    starts = [prompt.ids + prefix for prompt, prefix in zip(asked, prefixes, strict=True) for _ in range(G)]
-    rooms = [
-        max(1, cap - len(prefix)) for prefix, some in zip(prefixes, caps, strict=True) for cap in some[1:]
-    ]
-    rests = generate(starts, rooms)
-    sampled()
-    texts = [
-        [outputs[i]] + [prefixes[i] + rest for rest in rests[i * G : (i + 1) * G]] for i in range(len(asked))
-    ]
-    rewards = torch.tensor([float(sum(bench.grade(*pair))) for pair in zip(asked, texts, strict=True)])
-    _masked_update(bench, model, outputs, [len(prefix) for prefix in prefixes], rewards.view(-1, N))
-    return len(outputs + rests), sum(map(len, outputs + rests)), sum(map(len, outputs))
 
 
-def _masked_update(
-    bench: Bench, model: Any, outputs: list[list[int]], cuts: list[int], rewards: torch.Tensor
-) -> None:
-    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
-    for number, prompt in enumerate(bench.prompts):  # a micro-batch a question
+def _update(bench: Bench, model: Any, adam: Any, rollout: _Rollout) -> None:
+    """Grade, then Eq. 2 with a micro-batch for each question. As in ours, nothing after a prefix is computed."""
+    for number, prompt in enumerate(rollout.prompts):
         mine = slice(number * N, (number + 1) * N)
-        ids = bench.padded([prompt.ids + output for output in outputs[mine]], "right").input_ids
-        logits = model(ids[:, :-1], use_cache=False, logits_to_keep=ids.shape[1] - len(prompt.ids)).logits
-        targets = ids[:, len(prompt.ids) :]
-        log_probs = -F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none").view(
-            N, -1
-        )
-        kept = torch.arange(targets.shape[1]) < torch.tensor(cuts[mine])[:, None]
-        weights = kept * advantages[number, :, None] / sum(map(len, outputs[mine])) / len(bench.prompts)
-        (-((log_probs - log_probs.detach()).exp() * weights.to(bench.device)).sum()).backward()
+        counts = []
+        for index in range(mine.start, mine.stop):
+            endings = rollout.continuations[index * G : (index + 1) * G]
+            responses = [rollout.outputs[index], *(rollout.prefixes[index] + ending for ending in endings)]
+            counts.append(sum(bench.grade(prompt, responses)))
+        rewards = torch.tensor(counts, dtype=torch.float32, device=model.device)
+        advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
+
+        batch = bench.padded([prompt.ids + prefix for prefix in rollout.prefixes[mine]], "right")
+        targets = batch.input_ids[:, len(prompt.ids) :]
+        logits = model(batch.input_ids[:, :-1], use_cache=False, logits_to_keep=targets.shape[1]).logits
+        log_probs = -F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
+        gains = (log_probs - log_probs.detach()).exp().view(N, -1) * advantages[:, None]
+        total = gains[batch.attention_mask[:, len(prompt.ids) :].bool()].sum()
+        (-total / sum(map(len, rollout.outputs[mine])) / len(rollout.prompts)).backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    torch.optim.AdamW(model.parameters(), bench.config.optimizer.lr).step()
+    adam.step()
+    adam.zero_grad()
 
 
-def trl_grpo(bench: Bench) -> Timing:
+def trl_grpo(bench: Bench) -> list[Timing]:
+    """TRL's `GRPOTrainer`, with no KL term, on the questions that our steps draw."""
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
+    config = bench.run.config
+    questions = config.rollout.questions_per_step
+    prompts = draw(bench.run.inputs.train, 0, questions * bench.steps, config.seed)
     lengths: list[int] = []
+    timings: list[Timing] = []
 
     def reward(completion_ids: list[list[int]], number: list[int], **_: Any) -> list[float]:
         lengths.extend(map(len, completion_ids))
-        return [
-            float(bench.grade(bench.prompts[n], [ids])[0])
-            for n, ids in zip(number, completion_ids, strict=True)
-        ]
+        pairs = zip(number, completion_ids, strict=True)
+        return [float(bench.grade(prompts[question], [ids])[0]) for question, ids in pairs]
 
-    rows = [
-        {"prompt": bench.source.decode(prompt.ids), "number": n} for n, prompt in enumerate(bench.prompts)
-    ]
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            bench.our_turn()
+            lengths.clear()
+            self.start = perf_counter()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            timed(lambda: None)  # waits for the device
+            timings.append(Timing(perf_counter() - self.start, len(lengths), sum(lengths), sum(lengths)))
+
     settings = GRPOConfig(
-        output_dir=bench.config.output_dir + "/trl",
-        max_steps=1,
-        num_generations=N * G,
+        output_dir=config.output_dir + "/trl",
+        max_steps=bench.steps,
+        num_generations=config.algorithm.outputs,
         per_device_train_batch_size=N,
-        gradient_accumulation_steps=G * len(rows),
-        max_completion_length=bench.config.rollout.max_response_tokens,
-        learning_rate=bench.config.optimizer.lr,
-        bf16=False,  # no autocast: the weights' own dtype, as for the others
+        gradient_accumulation_steps=questions * config.algorithm.outputs // N,
+        max_completion_length=bench.cap,
+        beta=0,
+        shuffle_dataset=False,
+        bf16=False,  # no autocast: the weights' own type, as for the others
         gradient_checkpointing=False,  # faster than its default
-        use_cpu=bench.device.type == "cpu",
+        use_cpu=bench.run.world.device.type == "cpu",
         save_strategy="no",
         logging_strategy="no",
         report_to="none",
         disable_tqdm=True,
     )
-    trainer = GRPOTrainer(
-        bench.model(),
+    rows = [{"prompt": bench.run.source.decode(prompt.ids), "number": n} for n, prompt in enumerate(prompts)]
+    model, adam = bench.model()
+    GRPOTrainer(
+        model,
         reward,
         settings,
         train_dataset=Dataset.from_list(rows),
-        processing_class=bench.source.tokenizer,
-    )
-    seconds, _ = timed(trainer.train)
-    return Timing(seconds, len(lengths), sum(lengths), sum(lengths))
+        processing_class=bench.run.source.tokenizer,
+        callbacks=[Clock()],
+        optimizers=(adam, None),
+    ).train()
+    return timings
+
+
+PEERS = {"transformers": plain, "continuous batching": continuous, "TRL": trl_grpo}
