@@ -20,13 +20,13 @@ algorithm:
   prefix:
     start: 0.5  # departure: the paper's η rises from 0.15 to 0.35
 rollout:
-  questions_per_step: 16
-  max_response_tokens: 32
+  questions_per_step: 20
+  max_response_tokens: 24
   temperature: 0.6
   embedded:
     kv_gib: 1
 optimizer:
-  lr: 3.5e-5  # 1e-4 ruins the model within 20 steps
+  lr: 3e-5  # 1e-4 ruins the model within 20 steps
   decay: linear
   min_lr: 5.0e-6
   betas: [0.7, 0.99]

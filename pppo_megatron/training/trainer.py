@@ -1,5 +1,6 @@
 """The policy under training: a Megatron model with its DDP wrapper and distributed optimizer."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -48,6 +49,8 @@ class Trainer:
         self.gpt = gpt
         self.hf = hf
         self.world = world
+        if world.device.type == "cpu":
+            _keep_freed_memory()
         gpt.config.finalize_model_grads_func = finalize_model_grads  # sums norm and tied-embedding gradients
         reduction = DistributedDataParallelConfig(use_distributed_optimizer=True, grad_reduce_in_fp32=True)
         self.model = DistributedDataParallel(gpt.config, reduction, gpt)
@@ -156,6 +159,17 @@ class Trainer:
                         adam.state[master]["step"] = master.new_tensor(float(updates))
                 else:
                     group["step"] = updates
+
+
+def _keep_freed_memory() -> None:
+    """Have glibc reuse large blocks, as a GPU's allocator does.
+
+    By default it maps each large tensor anew, and the page faults take a sixth of a SmolLM2-135M run.
+    """
+    trim_threshold, mmap_max = -1, -4  # mallopt's parameters, from malloc.h
+    libc = ctypes.CDLL(None)
+    libc.mallopt(mmap_max, 0)
+    libc.mallopt(trim_threshold, 2**31 - 1)
 
 
 @contextmanager
