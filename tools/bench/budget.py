@@ -1,110 +1,142 @@
-"""The continuation budget: its rule on real Qwen3 lengths and accuracies, or with --runs, in real training.
+"""The continuation budget in real training: decoded tokens to reach the final accuracy of the paper's recipe.
 
-In the model, each prefix has a true value drawn about its question's accuracy, and the lock-in is the share of a
-grade's variance that those values explain. A sample that is cut off is wrong. Signal is Σ advantage × (value −
-accuracy), and noise is Σ advantage². Figures are relative to the paper's 8 × 8.
+Each recipe trains the toy model on two tasks. `ratio` is the paper recipe's median tokens over the budget's, on the
+worse task. With --model, nothing trains: the rule's signal is modelled on real Qwen3 lengths and accuracies.
 """
 
 import argparse
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from statistics import fmean, median, stdev
+from typing import Any
 
-import budget_runs
+import budget_model
 import measure
-import numpy as np
-from measure import CAP, G, N
+import spread_task
 
+import pppo_megatron
 from pppo_megatron.config import load_config
-from pppo_megatron.methods.budget import continuation_counts
-from pppo_megatron.types import Output
+from pppo_megatron.toy import make, task
 
-QUESTIONS, ETA = 32, 0.15
-
-
-class Draws(NamedTuple):
-    """Each is [groups, N, 1 + G], but `excess`, which is [groups, N]: a prefix's value less the accuracy."""
-
-    right: np.ndarray
-    lengths: np.ndarray
-    excess: np.ndarray
+TASKS = {"quickstart": task, "spread": spread_task}
 
 
-def draw(question: dict[str, Any], lock_in: float, count: int, rng: np.random.Generator) -> Draws:
-    accuracy, quantiles = (
-        np.clip(question["accuracy_within_10240"], 0.002, 0.998),
-        question["length_quantiles"],
-    )
-    weight = 1 / lock_in - 1
-    values = rng.beta(accuracy * weight, (1 - accuracy) * weight, (count, N))
-    right = rng.random((count, N, 1 + G)) < values[..., None]
-    ended = [length for length in quantiles if length < CAP]
-    cut = ~right & (rng.random(right.shape) < (1 - len(ended) / len(quantiles)) / (1 - accuracy))
-    return Draws(right, np.where(cut, CAP, rng.choice(ended or [CAP - 1], right.shape)), values - accuracy)
+@dataclass(frozen=True)
+class Log:
+    """A run's `metrics.jsonl`, with a line for each step from 0."""
+
+    lines: list[dict[str, Any]]
+
+    def accuracy(self, step: int = -1) -> float:
+        return self.lines[step]["validation_accuracy"]
+
+    def cost_to_reach(self, accuracy: float, key: str) -> float:
+        """The sum of `key` up to the first validation that reaches `accuracy`."""
+        costs = accumulate(line.get(key, 0) for line in self.lines)
+        for line, cost in zip(self.lines, costs, strict=True):
+            if line.get("validation_accuracy", -1) >= accuracy:
+                return cost
+        return math.inf
 
 
-def our_counts(draws: Draws, budget: float) -> np.ndarray:
-    def output(right: bool, length: int) -> Output:
-        ids: Any = range(length)  # only their number matters
-        return Output(ids, int(ETA * length), right, length == CAP)
-
-    firsts = zip(draws.right[..., 0].tolist(), draws.lengths[..., 0].tolist(), strict=True)
-    groups = [list(map(output, *first)) for first in firsts]
-    steps = (groups[start : start + QUESTIONS] for start in range(0, len(groups), QUESTIONS))
-    return np.concatenate([continuation_counts(step, G, budget) for step in steps])
-
-
-def outcome(draws: Draws) -> Callable[[Any], np.ndarray]:
-    """From each group's number of continuations to the totals of tokens, signal and noise."""
-    prefixes = (ETA * draws.lengths[..., :1]).astype(int) * (np.arange(1 + G) > 0)
-    rewards = draws.right.cumsum(2)
-    advantages = (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, ddof=1, keepdims=True) + 1e-6)
-    tokens = np.maximum(draws.lengths - prefixes, 1).cumsum(2)
-    table = np.stack([tokens, advantages * draws.excess[..., None], advantages**2]).sum(2)
-    return lambda counts: table[:, np.arange(len(rewards)), counts].sum(1)
-
-
-def compare(draws: Draws, budget: float) -> dict[str, np.ndarray]:
-    totals = outcome(draws)
-    ours, fixed = totals(our_counts(draws, budget)), np.array([totals(count) for count in range(1 + G)])
-    split = [np.ptp(draws.right[..., : 1 + rounds].astype(int), axis=(1, 2)) for rounds in (0, 1)]
-    rules = {
-        "ours": ours,
-        "lower G, same cost": np.array([np.interp(ours[0], fixed[:, 0], column) for column in fixed.T]),
-        "stop if 8 agree": totals(G * split[0]),
-        "stop if 16 agree": totals(np.where(split[1], G, 1)),
+def train_task(name: str, arguments: argparse.Namespace) -> dict[str, list[Log]]:
+    """Each recipe's runs, one for each seed."""
+    folder = arguments.output / name
+    make.make_toy_task(folder / "task", TASKS[name])
+    common = {
+        "toy_task": None,
+        "model.path": str(folder / "task" / "model"),
+        "data.train": str(folder / "task" / "problems.jsonl"),
+        "steps": 2 * arguments.steps,
+        "validation.size": 256,
+        "validation.samples": 3,
+        "validation.every": 5,
+        "checkpoint.every": 1000,
+        "logging.tensorboard": False,
     }
-    return {name: figures / fixed[G] for name, figures in rules.items()}
+    if name == "spread":
+        common["rollout.max_response_tokens"] = spread_task.CAP
+    recipes = {
+        "paper": {"steps": arguments.steps},
+        "budget": {"algorithm.budget": arguments.budget},
+        "G=4": {"algorithm.continuations": 4},
+        "G=0": {"algorithm.continuations": 0},
+    }
+    logs: dict[str, list[Log]] = {recipe: [] for recipe in recipes}
+    for seed in range(arguments.seeds):
+        for recipe, own in recipes.items():
+            settings = common | own | {"seed": seed, "output_dir": str(folder / recipe / str(seed))}
+            logs[recipe].append(Log(pppo_megatron.train("quickstart", settings).metrics))
+    return logs
 
 
-def model(arguments: argparse.Namespace) -> None:
-    rng, savings, signals = np.random.default_rng(0), [], []
-    measure.header("size", "lock-in", "rule", "fewer tokens", "signal", "signal² / noise")
-    for size in ("1.7B", "4B", "8B"):
-        for lock_in in arguments.lock_in:
-            each = [
-                draw(q, lock_in, arguments.draws, rng) for q in measure.questions(arguments.workload, size)
-            ]
-            order = rng.permutation(len(each) * arguments.draws)
-            draws = Draws(*(np.concatenate(parts)[order] for parts in zip(*each, strict=True)))
-            for name, (tokens, signal, noise) in compare(draws, arguments.budget).items():
-                measure.row(
-                    size, lock_in, name, f"{1 / tokens:.2f}×", f"{signal:.1%}", f"{signal**2 / noise:.0%}"
-                )
-                if name == "ours":
-                    savings.append(1 / tokens)
-                    signals.append(signal)
-    measure.verdict(min(savings), signal=min(signals))
+def tabulate(name: str, logs: dict[str, list[Log]], steps: int) -> float:
+    """Print a row for each recipe, and return the paper recipe's tokens over the budget's."""
+    marks = [log.accuracy() for log in logs["paper"]]
+    medians = {}
+    for recipe, runs in logs.items():
+        pairs = list(zip(runs, marks, strict=True))
+        tokens = [run.cost_to_reach(mark, "decoded_tokens") / 1000 for run, mark in pairs]
+        seconds = [run.cost_to_reach(mark, "step_seconds") for run, mark in pairs]
+        medians[recipe] = median(tokens)
+        measure.row(
+            name,
+            recipe,
+            median_and_range(tokens),
+            f"{medians['paper'] / medians[recipe]:.2f}×",
+            median_and_range(seconds),
+            mean_and_deviation([100 * run.accuracy(steps) for run in runs]),
+            mean_and_deviation([100 * run.accuracy() for run in runs]),
+        )
+    return medians["paper"] / medians["budget"]
+
+
+def median_and_range(values: list[float]) -> str:
+    """A seed that never got there counts as the costliest."""
+    figures = min(values), median(values), max(values)
+    low, middle, high = ("never" if math.isinf(value) else f"{value:,.0f}" for value in figures)
+    return f"{middle} ({low} to {high})"
+
+
+def mean_and_deviation(values: list[float]) -> str:
+    deviation = f" ± {stdev(values):.1f}" if len(values) > 1 else ""
+    return f"{fmean(values):.1f}{deviation}"
 
 
 def main() -> None:
-    parser = measure.parser(__doc__)
-    parser.set_defaults(workload="../shared/data/qwen3_workload.jsonl")  # the summary has no accuracies
-    parser.add_argument("--budget", type=float, default=load_config("qwen3-4b-fast").algorithm.budget)
-    parser.add_argument("--lock-in", type=float, nargs="+", default=[0.05, 0.1, 0.3, 0.5])
-    parser.add_argument("--draws", type=int, default=1000, help="groups drawn for each question")
-    budget_runs.add_arguments(parser)
+    parser = measure.parser(__doc__, workload=False)
+    parser.add_argument(
+        "--budget", type=float, default=load_config("qwen3-4b-fast").algorithm.method.decoded_share
+    )
+    parser.add_argument("--runs", nargs="+", choices=TASKS, default=list(TASKS), help="the tasks to train on")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument(
+        "--steps", type=int, default=60, help="the paper recipe's; the others get twice as many"
+    )
+    parser.add_argument("--output", type=Path, default=Path("runs/budget"), help="run it again to resume")
+    parser.add_argument(
+        "--model",
+        type=Path,
+        metavar="WORKLOAD",
+        help="JSONL with a line a question: `model` (1.7B, 4B, 8B), `accuracy_within_10240` and `length_quantiles`",
+    )
+    parser.add_argument(
+        "--lock-in", type=float, nargs="+", default=[0.05, 0.1, 0.3, 0.5], help="with --model"
+    )
+    parser.add_argument(
+        "--draws", type=int, default=1000, help="with --model: groups drawn for each question"
+    )
     arguments = parser.parse_args()
-    (budget_runs.compare if arguments.runs else model)(arguments)
+    if arguments.model:
+        budget_model.tabulate(arguments)
+        return
+    logs = {name: train_task(name, arguments) for name in arguments.runs}
+    costs = "thousand tokens to the mark", "fewer", "seconds to the mark"
+    measure.header("task", "recipe", *costs, f"accuracy at step {arguments.steps}", "at the last step")
+    ratios = {name: tabulate(name, logs[name], arguments.steps) for name in logs}
+    measure.verdict(min(ratios.values()), by_task=ratios)
 
 
 if __name__ == "__main__":

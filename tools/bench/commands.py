@@ -24,8 +24,10 @@ PHASES = ("sample", "train", "sync", "save", "validation")
 
 
 def pppo(title: str, *words: object) -> list[float]:
-    """Returns the resident MiB at each line of output."""
-    start, command, sizes = time.perf_counter(), [sys.executable, "-m", "pppo_megatron", *map(str, words)], []
+    """Time one command as a user types it, and print its row. Returns the resident MiB at each training step."""
+    command = [sys.executable, "-m", "pppo_megatron", *map(str, words)]
+    sizes = []
+    start = time.perf_counter()
     with tempfile.TemporaryFile("w+") as errors, ThreadPoolExecutor() as threads:
         process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=errors)
         watching = threads.submit(measure.peak_bytes, process, "VmRSS")
@@ -48,22 +50,32 @@ def phases(folder: Path) -> str:
 
 def main() -> None:
     parser = measure.parser(__doc__, workload=False)
-    parser.add_argument("--data", type=Path, default=Path("../shared/data"))
+    parser.add_argument(
+        "--dapo", type=Path, help="DAPO-Math-17K as one parquet file, for `pppo data` at scale"
+    )
+    parser.add_argument("--responses", type=Path, help="a file of responses, for `pppo grade`")
     parser.add_argument("--toy-task", type=Path, default=Path("runs/toy-task"))
     arguments = parser.parse_args()
-    sets, toy = arguments.data / "sets", arguments.toy_task
+    toy = arguments.toy_task
     make_toy_task(toy)
     measure.header("command", "input", "seconds", "peak MiB")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         pppo("", "--help")
         pppo("Qwen3-235B-A22B", "plan", "qwen3-235b-a22b")
-        pppo("AIME'25, 30 rows", "data", sets / "aime25.jsonl")
-        for copies in (10, 100):
-            table = pyarrow.concat_tables([parquet.read_table(sets / "dapo_math_17k.parquet")] * copies)
+        sums = folder / "sums.json"
+        rows = [
+            {"question": f"Tom has {n} pens and buys {n % 7} more. How many has he now?", "answer": n + n % 7}
+            for n in range(30)
+        ]
+        sums.write_text(json.dumps(rows))
+        pppo("30 rows", "data", sums)
+        for copies in (10, 100) if arguments.dapo else ():
+            table = pyarrow.concat_tables([parquet.read_table(arguments.dapo)] * copies)
             parquet.write_table(table, folder / "dapo.parquet")
             pppo(f"DAPO, {len(table):,} rows", "data", folder / "dapo.parquet")
-        pppo("70 long responses", "grade", arguments.data / "grading/r1_responses.jsonl")
+        if arguments.responses:
+            pppo(arguments.responses.name, "grade", arguments.responses)
         pppo("SmolLM2-135M to Megatron", "convert", SMOL, folder / "mcore")
         pppo("and back", "convert", folder / "mcore", folder / "hf")
         few = ["evaluation.questions=8", "evaluation.samples=4", "evaluation.max_response_tokens=64"]
@@ -71,14 +83,15 @@ def main() -> None:
             "SmolLM2-135M, 32 × 64 tokens",
             "eval",
             SMOL,
-            sets / "amc23.jsonl",
+            sums,
             *few,
             f"output_dir={folder}/eval",
         )
         smol = [
-            f"data.train={sets / 'gsm8k_test.jsonl'}",
+            f"data.train={sums}",
             "steps=2",
             "rollout.questions_per_step=4",
+            "validation.size=0",
             "checkpoint.every=1",
             f"output_dir={folder}/smol",
         ]
