@@ -46,7 +46,9 @@ def test_each_target_is_predicted_from_its_own_past(pairs, multiple):
     assert not rows or batch.terms["token"].tolist() == batch.targets.tolist()
 
 
-@given(st.lists(st.tuples(st.sampled_from([1, 4, 150]), st.integers(1, 400)), max_size=30), st.integers(1, 900))
+@given(
+    st.lists(st.tuples(st.sampled_from([1, 4, 150]), st.integers(1, 400)), max_size=30), st.integers(1, 900)
+)
 def test_rows_share_a_sequence_only_behind_one_prompt_and_within_the_limits(sizes, budget):
     rows = [Row([7] * prompt, [8] * tokens) for prompt, tokens in sizes]
     sequences = share_prompts(rows, budget)
