@@ -8,6 +8,7 @@ import tempfile
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -28,7 +29,7 @@ SAMPLED = ("reward", "output_tokens", "decoded_tokens", "entropy")
 
 
 def last_word(question: str, response: str, gold: str) -> float:
-    """The toy task's reward. The built-in one needs math-verify, which a borrowed machine may lack."""
+    """The toy task's reward on a machine that lacks math-verify, which the built-in one needs."""
     return float(response.partition("Answer:")[2].split()[:1] == [str(gold)])
 
 
@@ -36,11 +37,10 @@ def coin(question: str, response: str, gold: str) -> float:
     return float(zlib.crc32(response.encode()) % 2)
 
 
-def toy_settings(folder: Path) -> dict[str, Any]:
+def toy_settings() -> dict[str, Any]:
+    """The task and its model are the quickstart's, in `runs/toy-task`."""
     return {
-        "toy_task": str(folder),
-        "model.path": str(folder / "model"),
-        "grading.verifier": f"{__file__}:last_word",
+        "grading.verifier": None if find_spec("math_verify") else f"{__file__}:last_word",
         "rollout.drafts": 3 if measure.GPU else 0,
     }
 
@@ -60,6 +60,7 @@ def qwen3_settings(folder: Path, shrink: int) -> dict[str, Any]:
     return {
         "toy_task": None,
         "model.path": str(folder / "model"),
+        "data.train": str(folder / "problems.jsonl"),
         "grading.verifier": f"{__file__}:coin",
         "grading.grade_unfinished": True,
         "steps": 4,
@@ -100,8 +101,8 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="pppo-whole-run-") as scratch:
         folder = Path(scratch)
-        settings = toy_settings(folder) if options.task == "toy" else qwen3_settings(folder, options.shrink)
-        settings |= {"data.train": str(folder / "problems.jsonl"), "output_dir": str(folder / "run")}
+        settings = toy_settings() if options.task == "toy" else qwen3_settings(folder, options.shrink)
+        settings["output_dir"] = str(folder / "run")
         settings |= {"model.dtype": "bfloat16", "parallel.data": 1, "logging.tensorboard": False}
         repeated = 21 if options.task == "toy" else 3
         before = kill_after(repeated, settings)[repeated]
