@@ -65,6 +65,7 @@ def letter(text: str) -> str | None:
     return "".join(filter(None, pick.groups())).upper()
 
 
+@lru_cache(maxsize=4096)
 def split_option(text: str) -> tuple[str | None, str]:
     r"""The letter and the value of `\textbf{(D)} 36`. A text of any other form comes back with no letter."""
     if ")" not in text and "." not in text:

@@ -31,7 +31,7 @@ _BRACKETS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "(": (")", lambda value: value),
     "[": ("]", lambda value: value),
     "{": ("}", lambda value: value),
-    r"\{": (r"\}", lambda value: _unknown("fractional part", value)),
+    r"\{": (r"\}", sympy.frac),
     r"\lfloor": (r"\rfloor", sympy.floor),
     r"\lceil": (r"\rceil", sympy.ceiling),
 }
@@ -327,7 +327,7 @@ class _Parser:
         """The spelling of a subscript or another argument that is a name and not a value."""
         if not self.accept("{"):
             return self.take().text
-        tokens = []
+        tokens: list[Token] = []
         depth = 1
         while True:
             token = self.take()

@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
+from functools import lru_cache
 
 from pppo_megatron.rewards.labels import as_phrase, split_label
 from pppo_megatron.rewards.tokens import Tokens, is_enclosed, spelling, tokenize
@@ -24,6 +25,7 @@ _SETS_IN_WORDS = {
 }
 
 
+@lru_cache(maxsize=4096)
 def answer_tokens(text: str) -> Tokens:
     """The tokens of a gold or an answer, without an "Answer:" inside it, and with sets in words as symbols."""
     tokens = tokenize(_ANSWER_LABEL.sub("", text))
@@ -36,6 +38,7 @@ def answer_tokens(text: str) -> Tokens:
     return tokens
 
 
+@lru_cache(maxsize=8192)
 def plain_verdict(gold: str, answer: str) -> bool | None:
     """Whether the two agree, or None where only algebra can tell."""
     if _INTEGER.fullmatch(gold) and _INTEGER.fullmatch(answer):
@@ -44,7 +47,7 @@ def plain_verdict(gold: str, answer: str) -> bool | None:
     tokens = answer_tokens(answer)
     if not gold_tokens or not tokens:
         return False
-    if spelling(tokenize(gold, group_thousands=False)) == spelling(tokenize(answer, group_thousands=False)):
+    if spelling(gold_tokens) == spelling(tokens) or ("," in gold and _same_as_lists(gold, answer)):
         return True
     if (gold_phrase := as_phrase(gold_tokens)) and not _lists_several(gold_tokens):
         if gold_phrase in (as_phrase(tokens), spelling(tokens).casefold()):
@@ -88,6 +91,13 @@ def _same_value(gold_tokens: Tokens, tokens: Tokens) -> bool | None:
         same_base = gold_in_base[2] == in_base[2] or not (gold_in_base[2] and in_base[2])
         return same_base and gold_in_base[1].lstrip("0") == in_base[1].lstrip("0")
     return None
+
+
+def _same_as_lists(gold: str, answer: str) -> bool:
+    """`100,200` may be two numbers."""
+    return spelling(tokenize(gold, group_thousands=False)) == spelling(
+        tokenize(answer, group_thousands=False)
+    )
 
 
 def _has_common_factor(clock: str) -> bool:

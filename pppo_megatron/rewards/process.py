@@ -55,10 +55,10 @@ class WorkerProcess:
         computed = self.cpu_seconds_since_last_asked()
         return TICK_SECONDS if status == psutil.STATUS_SLEEPING else computed
 
-    def stop(self) -> int:
+    def stop(self) -> int | None:
         """Kills the process, with whatever a verifier started, and returns its exit status."""
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._sender.shutdown(cancel_futures=True)
         self.connection.close()
-        return int(self._process.wait())
+        return self._process.wait()

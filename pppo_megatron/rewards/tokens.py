@@ -6,15 +6,12 @@ The hard part is to tell words from products of variables: `18 apples` is 18, an
 import re
 import string
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pppo_megatron.rewards import vocabulary
 
 
-@dataclass(frozen=True, slots=True)
-class Token:
+class Token(NamedTuple):
     kind: Literal["number", "letters", "word", "command", "symbol"]
     """`letters` are variables side by side. A `word` is prose or a unit."""
     text: str
@@ -89,7 +86,6 @@ def without_layout(text: str) -> str:
     return " ".join(text.split()).lstrip(" *_").rstrip(" *_.")
 
 
-@lru_cache(maxsize=4096)
 def tokenize(text: str, group_thousands: bool = True) -> tuple[Token, ...]:
     """The tokens of an answer. With `group_thousands`, `1,200` is one number unless there are brackets."""
     text = _respell(without_layout(text))
@@ -220,10 +216,10 @@ def _with_words_marked(tokens: list[Token]) -> list[Token]:
     """Finds the words among letters that no font marks as text: by their shape, then by their neighbours."""
     for index, token in enumerate(tokens):
         if token.kind == "letters" and len(token.text) > 1 and _is_word_alone(tokens, index):
-            tokens[index] = replace(token, kind="word")
+            tokens[index] = token._replace(kind="word")
     for index in [*range(len(tokens)), *reversed(range(len(tokens)))]:
         if tokens[index].kind == "letters" and _is_word_in_context(tokens, index):
-            tokens[index] = replace(tokens[index], kind="word")
+            tokens[index] = tokens[index]._replace(kind="word")
     return tokens
 
 
