@@ -1,7 +1,7 @@
 # A real pretrained model that learns word problems on a CPU. It was tuned on MAWPS: see docs/learning.md.
 # This is not the paper's PPPO, which learns little from answers of 20 tokens. Each departure is marked.
 output_dir: runs/smollm2-135m
-steps: 48
+steps: 36
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
   dtype: bfloat16  # on a CPU with neither AVX-512 BF16 nor AMX, float32 is faster
@@ -21,17 +21,17 @@ algorithm:
     start: 0.5  # departure: the paper's η rises from 0.15 to 0.35
 rollout:
   questions_per_step: 20
-  max_response_tokens: 24
+  max_response_tokens: 24  # room for one equation; with 32, one run drifted into restating the question
   temperature: 0.6
   embedded:
     kv_gib: 1
 optimizer:
   lr: 3e-5  # 1e-4 ruins the model within 20 steps
   decay: linear
-  min_lr: 5.0e-6
+  min_lr: 1e-5
   betas: [0.7, 0.99]
 validation:
-  every: 24
+  every: 18
 checkpoint:
-  every: 24
+  every: 18
   keep: 1

@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from measure import G, N, timed
-from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig, TrainerCallback
+from transformers import (
+    AutoModelForCausalLM,
+    ContinuousBatchingConfig,
+    GenerationConfig,
+    PrinterCallback,
+    TrainerCallback,
+)
 
 from pppo_megatron.data.problem import Prompt
 from pppo_megatron.data.splits import draw
@@ -213,7 +219,7 @@ def trl_grpo(bench: Bench) -> list[Timing]:
     )
     rows = [{"prompt": bench.run.source.decode(prompt.ids), "number": n} for n, prompt in enumerate(prompts)]
     model, adam = bench.model()
-    GRPOTrainer(
+    trainer = GRPOTrainer(
         model,
         reward,
         settings,
@@ -221,7 +227,9 @@ def trl_grpo(bench: Bench) -> list[Timing]:
         processing_class=bench.run.source.tokenizer,
         callbacks=[Clock()],
         optimizers=(adam, None),
-    ).train()
+    )
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
     return timings
 
 
