@@ -3,6 +3,7 @@
 The last case trains the toy model for 500 steps, and gives its memory along the way.
 """
 
+import argparse
 import json
 import subprocess
 import sys
@@ -43,9 +44,44 @@ def pppo(title: str, *words: object) -> list[float]:
 
 
 def phases(folder: Path) -> str:
+    """The median seconds of each phase of a run's steps."""
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    seconds = {name: [row[f"{name}_seconds"] for row in rows if f"{name}_seconds" in row] for name in PHASES}
-    return ", ".join(f"{name} {median(values):.2g}" for name, values in seconds.items() if values)
+    medians = []
+    for name in PHASES:
+        if seconds := [row[f"{name}_seconds"] for row in rows if f"{name}_seconds" in row]:
+            medians.append(f"{name} {median(seconds):.2g}")
+    return ", ".join(medians)
+
+
+def light_commands(folder: Path, problems: Path, arguments: argparse.Namespace) -> None:
+    """Those that load no model."""
+    pppo("", "--help")
+    pppo("Qwen3-235B-A22B", "plan", "qwen3-235b-a22b")
+    pppo("30 rows", "data", problems)
+    if arguments.dapo:
+        for copies in (10, 100):
+            table = pyarrow.concat_tables([parquet.read_table(arguments.dapo)] * copies)
+            parquet.write_table(table, folder / "dapo.parquet")
+            pppo(f"DAPO, {len(table):,} rows", "data", folder / "dapo.parquet")
+    if arguments.responses:
+        pppo(arguments.responses.name, "grade", arguments.responses)
+
+
+def model_commands(folder: Path, problems: Path, toy: Path) -> list[float]:
+    """Returns the resident MiB at each step of the long toy run."""
+    pppo("SmolLM2-135M to Megatron", "convert", SMOL, folder / "mcore")
+    pppo("and back", "convert", folder / "mcore", folder / "hf")
+    few = ["evaluation.questions=8", "evaluation.samples=4", "evaluation.max_response_tokens=64"]
+    pppo("SmolLM2-135M, 32 × 64 tokens", "eval", SMOL, problems, *few, f"output_dir={folder}/eval")
+    smol = [f"data.train={problems}", "steps=2", "validation.size=0", "checkpoint.every=1"]
+    pppo("SmolLM2-135M, 2 steps", "train", "smollm2-135m", *smol, f"output_dir={folder}/smol")
+    make_toy_task(toy)
+    long = ["toy_task=null", f"model.path={toy}/model", f"data.train={toy}/problems.jsonl", "steps=500"]
+    long += ["rollout.questions_per_step=2", "validation.size=16", f"output_dir={folder}/toy"]
+    sizes = pppo("the toy model, 500 steps", "train", "quickstart", *long)
+    pppo("that run", "report", folder / "toy", "--output", folder / "report")
+    print(f"Median seconds by phase. SmolLM2: {phases(folder / 'smol')}. Toy: {phases(folder / 'toy')}.")
+    return sizes
 
 
 def main() -> None:
@@ -55,53 +91,22 @@ def main() -> None:
     )
     parser.add_argument("--responses", type=Path, help="a file of responses, for `pppo grade`")
     parser.add_argument("--toy-task", type=Path, default=Path("runs/toy-task"))
+    parser.add_argument("--light", action="store_true", help="only the commands that load no model")
     arguments = parser.parse_args()
-    toy = arguments.toy_task
-    make_toy_task(toy)
     measure.header("command", "input", "seconds", "peak MiB")
+    resident = {}
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        pppo("", "--help")
-        pppo("Qwen3-235B-A22B", "plan", "qwen3-235b-a22b")
-        sums = folder / "sums.json"
+        problems = Path(scratch) / "sums.json"
         rows = [
-            {"question": f"Tom has {n} pens and buys {n % 7} more. How many has he now?", "answer": n + n % 7}
+            {"question": f"Tom has {n} pens and buys 3 more. How many has he now?", "answer": n + 3}
             for n in range(30)
         ]
-        sums.write_text(json.dumps(rows))
-        pppo("30 rows", "data", sums)
-        for copies in (10, 100) if arguments.dapo else ():
-            table = pyarrow.concat_tables([parquet.read_table(arguments.dapo)] * copies)
-            parquet.write_table(table, folder / "dapo.parquet")
-            pppo(f"DAPO, {len(table):,} rows", "data", folder / "dapo.parquet")
-        if arguments.responses:
-            pppo(arguments.responses.name, "grade", arguments.responses)
-        pppo("SmolLM2-135M to Megatron", "convert", SMOL, folder / "mcore")
-        pppo("and back", "convert", folder / "mcore", folder / "hf")
-        few = ["evaluation.questions=8", "evaluation.samples=4", "evaluation.max_response_tokens=64"]
-        pppo(
-            "SmolLM2-135M, 32 × 64 tokens",
-            "eval",
-            SMOL,
-            sums,
-            *few,
-            f"output_dir={folder}/eval",
-        )
-        smol = [
-            f"data.train={sums}",
-            "steps=2",
-            "rollout.questions_per_step=4",
-            "validation.size=0",
-            "checkpoint.every=1",
-            f"output_dir={folder}/smol",
-        ]
-        pppo("SmolLM2-135M, 2 steps", "train", "smollm2-135m", *smol)
-        long = ["toy_task=null", f"model.path={toy}/model", f"data.train={toy}/problems.jsonl", "steps=500"]
-        long += ["rollout.questions_per_step=2", "validation.size=16", f"output_dir={folder}/toy"]
-        sizes = pppo("the toy model, 500 steps", "train", "quickstart", *long)
-        pppo("that run", "report", folder / "toy", "--output", folder / "report")
-        print(f"Median seconds by phase. SmolLM2: {phases(folder / 'smol')}. Toy: {phases(folder / 'toy')}.")
-    measure.verdict(None, resident_mib={step: round(sizes[step]) for step in (50, 100, 200, 300, 400, 490)})
+        problems.write_text(json.dumps(rows))
+        light_commands(Path(scratch), problems, arguments)
+        if not arguments.light:
+            sizes = model_commands(Path(scratch), problems, arguments.toy_task)
+            resident = {step: round(sizes[step]) for step in (50, 100, 200, 300, 400, 490)}
+    measure.verdict(None, resident_mib=resident)
 
 
 if __name__ == "__main__":

@@ -74,7 +74,8 @@ def main() -> None:
     parser.add_argument("--chunk", type=int, default=ModelSettings(path="-").head_chunk_tokens)
     parser.add_argument("--te-wheel", type=Path, help="an unpacked wheel of transformer-engine")
     arguments = parser.parse_args()
-    hf, ratios = measure.qwen3(arguments.size, arguments.shrink), []
+    hf = measure.qwen3(arguments.size, arguments.shrink)
+    ratios = []
     with joined_world() as world:
         start_parallel(ParallelSettings())
         head = FusedHead(
@@ -94,13 +95,18 @@ def main() -> None:
         measure.header("tokens", "system", "ms", "over ours", "peak MiB above its inputs")
         for tokens in arguments.tokens:
             hidden = torch.randn(tokens, hf.hidden_size, **like)
-            targets, times, want = torch.randint(hf.vocab_size, (tokens,), device=world.device), {}, None
-            for name, system in ((name, system) for name, system in systems.items() if system):
+            targets = torch.randint(hf.vocab_size, (tokens,), device=world.device)
+            times = {}
+            want = None
+            for name, system in systems.items():
+                if not system:
+                    continue
                 weight.main_grad.zero_()
                 got = system(hidden, weight, targets), weight.main_grad.clone()
                 want = want or got
-                for pair in zip(got, want, strict=True) if system is not bare_products else ():
-                    measure.require_close(name, *pair)
+                if system is not bare_products:  # which computes no loss
+                    for pair in zip(got, want, strict=True):
+                        measure.require_close(name, *pair)
                 before = torch.cuda.memory_allocated()
                 if measure.GPU:
                     torch.cuda.reset_peak_memory_stats()
@@ -109,7 +115,10 @@ def main() -> None:
                 measure.row(
                     tokens, name, f"{1000 * times[name]:.2f}", f"{times[name] / times['ours']:.2f}×", peak
                 )
-            ratios.append(min(list(times.values())[1:-1]) / times["ours"])
+            peers = [
+                seconds for name, seconds in times.items() if name not in ("ours", "three bare products")
+            ]
+            ratios.append(min(peers) / times["ours"])
     measure.verdict(min(ratios), left_out=[name for name, system in systems.items() if not system])
 
 

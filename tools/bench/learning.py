@@ -32,7 +32,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
         "data.instruction": "",
         "rollout.max_response_tokens": 96,
         "rollout.questions_per_step": 8,
-        "steps": 12,
+        "steps": 8,
+        "validation.every": 8,
         "validation.size": 64,
         "validation.samples": 2,
     },
@@ -83,8 +84,14 @@ class Curve:
         by_question = np.mean(self.grades, axis=2).T
         return [[float(np.interp(tokens, self.tokens, values))] for values in by_question]
 
-    def total(self, key: str) -> float:
-        return sum(line.get(key, 0) for line in self.lines)
+    def training_accuracy(self) -> tuple[np.ndarray, np.ndarray]:
+        """Decoded tokens, and the outputs' accuracy, each as a moving mean over steps."""
+        steps = self.lines[1:]
+        width = min(6, len(steps))
+        window = np.full(width, 1 / width)
+        tokens = np.cumsum([line["decoded_tokens"] for line in steps])
+        right = [line["accuracy"] for line in steps]
+        return np.convolve(tokens, window, "valid"), np.convolve(right, window, "valid")
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
@@ -92,38 +99,43 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 
 
 def train(folder: Path, settings: dict[str, Any]) -> Curve:
-    """Validation comes at the start, half way and at the end."""
-    half = math.ceil(settings["steps"] / 2)
-    settings = settings | {"output_dir": str(folder), "validation.every": half, "checkpoint.every": half}
     if not RunFolder(folder).final.exists():
-        pppo_megatron.train(RECIPE, settings)
+        pppo_megatron.train(RECIPE, settings | {"output_dir": str(folder)})
     return Curve.read(folder)
 
 
-def sized_like(recipe: Curve, settings: dict[str, Any]) -> dict[str, Any]:
-    """The questions a step and the steps with which a peer should decode as many tokens as `recipe` did."""
-    length = recipe.total("output_tokens") / recipe.total("questions")
-    length /= recipe.folder.read_settings().algorithm.outputs
+def sized_like(recipe: Curve, settings: dict[str, Any], validations: int) -> dict[str, Any]:
+    """Settings with which a peer should decode as many tokens as `recipe` did before its `validations`-th."""
+    config = recipe.folder.read_settings()
+    steps = min(validations * config.validation.every, config.steps)
+    lines = recipe.lines[1 : steps + 1]
+    length = fmean(line["output_tokens"] / line["questions"] for line in lines) / config.algorithm.outputs
     method = load_config(RECIPE, settings).algorithm.method
     responses = method.settings.outputs * (1 + method.continuations * (1 - method.etas[0]))
-    questions = recipe.tokens[-1] / (responses * length)
-    a_step = math.ceil(questions / settings["steps"])
-    return {"rollout.questions_per_step": a_step, "steps": math.ceil(questions / a_step)}
+    questions = recipe.tokens[validations] / (responses * length)
+    a_step = max(1, round(questions / steps))
+    own_steps = math.ceil(questions / a_step)
+    return {
+        "rollout.questions_per_step": a_step,
+        "steps": own_steps,
+        "optimizer.min_lr": config.optimizer.rate(steps + 1, config.steps),
+        "validation.every": math.ceil(own_steps / validations),
+        "checkpoint.every": own_steps,
+    }
 
 
 def train_setting(name: str, arguments: argparse.Namespace) -> dict[str, list[Curve]]:
     """Each method's runs, one for each seed."""
     curves = defaultdict(list)
     for seed in range(arguments.seeds):
-        common = {"data.train": arguments.data, "seed": seed, "steps": load_config(RECIPE).steps} | SETTINGS[
-            name
-        ]
+        common = {"data.train": arguments.data, "seed": seed} | SETTINGS[name]
         recipe = train(arguments.output / name / "recipe" / f"seed-{seed}", common)
         curves["recipe"].append(recipe)
+        validations = 1 if arguments.half else len(recipe.tokens) - 1
         for peer, own in PEERS.items():
             settings = common | own
             folder = arguments.output / name / peer / f"seed-{seed}"
-            curves[peer].append(train(folder, settings | sized_like(recipe, settings)))
+            curves[peer].append(train(folder, settings | sized_like(recipe, settings, validations)))
     return curves
 
 
@@ -153,7 +165,6 @@ def tabulate(name: str, curves: dict[str, list[Curve]]) -> float | None:
             points(gains[method], "+"),
             ", ".join(f"{100 * gain:+.1f}" for gain in by_seed),
             "" if method == "grpo" else points(lead, "+"),
-            f"{fmean(curve.total('step_seconds') for curve in runs) / 60:.1f}",
         )
     if min(gains["recipe"].mean, gains["grpo"].mean) <= 0:
         return None
@@ -161,6 +172,7 @@ def tabulate(name: str, curves: dict[str, list[Curve]]) -> float | None:
 
 
 def plot(name: str, curves: dict[str, list[Curve]], path: Path) -> None:
+    """Validations with their 95% intervals and, faintly, the accuracy of the training samples."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -168,6 +180,8 @@ def plot(name: str, curves: dict[str, list[Curve]], path: Path) -> None:
     axes = figure.subplots()
     for colour, (method, runs) in enumerate(curves.items()):
         for seed, curve in enumerate(runs):
+            tokens, right = curve.training_accuracy()
+            axes.plot(tokens / 1000, 100 * right, color=f"C{colour}", linewidth=0.8, alpha=0.35)
             mean, low, high = 100 * np.array([accuracy(grades) for grades in curve.grades]).T
             axes.errorbar(
                 np.array(curve.tokens) / 1000,
@@ -180,25 +194,25 @@ def plot(name: str, curves: dict[str, list[Curve]], path: Path) -> None:
                 capsize=2,
                 label=f"{TITLES[method]}, seed {seed}",
             )
-    axes.set(
-        title=f"SmolLM2-135M, {name} answers", xlabel="thousand decoded tokens", ylabel="held-out accuracy, %"
-    )
+    axes.set(title=f"SmolLM2-135M, {name} answers", xlabel="thousand decoded tokens", ylabel="accuracy, %")
     axes.set_ylim(bottom=0)
     axes.legend(fontsize="small", loc="upper left")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "pppo"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def test(models: dict[str, list[Path]], arguments: argparse.Namespace) -> None:
-    """Score the untrained model and each method's final ones on another set, as the recipe words and caps it."""
+def test(folders: list[Path], arguments: argparse.Namespace) -> None:
+    """Score the untrained model and the recipe's final ones on another set, as the recipe words and caps it."""
     config = load_config(RECIPE)
 
     def grades(model: str | Path, label: str) -> list[list[bool]]:
         settings = {
             "evaluation.benchmarks": [arguments.test],
-            "evaluation.samples": 1,
+            "evaluation.samples": 2,
+            "evaluation.questions": arguments.test_questions,
             "evaluation.max_response_tokens": config.rollout.max_response_tokens,
             "data.instruction": config.data.instruction,
+            "rollout.embedded.kv_gib": config.rollout.embedded.kv_gib,
             "output_dir": str(arguments.output / "test" / label),
         }
         result = pppo_megatron.evaluate(model, settings)
@@ -207,11 +221,9 @@ def test(models: dict[str, list[Path]], arguments: argparse.Namespace) -> None:
 
     before = grades(config.model.path, "untrained")
     rows = [("untrained", points(accuracy(before)), "")]
-    for method, folders in models.items():
-        for folder in folders:
-            after = grades(folder, f"{method}-{folder.name}")
-            title = f"{TITLES[method]}, {folder.name.replace('-', ' ')}"
-            rows.append((title, points(accuracy(after)), points(difference(after, before), "+")))
+    for folder in folders:
+        after = grades(folder, folder.name)
+        rows.append((folder.name, points(accuracy(after)), points(difference(after, before), "+")))
     measure.header("model", "test accuracy", "gain")
     for row in rows:
         measure.row(*row)
@@ -224,15 +236,19 @@ def main() -> None:
         "--test", help="a second set, such as SVAMP, on which to score the recipe's final models"
     )
     parser.add_argument("--settings", nargs="*", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--test-questions", type=int, help="use only its first so many questions")
+    parser.add_argument(
+        "--half", action="store_true", help="stop the peers at the recipe's first validation after step 0"
+    )
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--output", type=Path, default=Path("runs/learning"), help="runs and plots go here")
     arguments = parser.parse_args()
     results = {name: train_setting(name, arguments) for name in arguments.settings}
     if arguments.test:
         finished = sorted(path.parent for path in arguments.output.glob("short/recipe/seed-*/hf"))
-        test({"recipe": finished}, arguments)
+        test(finished, arguments)
 
-    titles = "decoded tokens", "at the start", "gain", "gain by seed", "lead over GRPO", "minutes of steps"
+    titles = "decoded tokens", "at the start", "gain", "gain by seed", "lead over GRPO"
     measure.header("answers", "method", *titles)
     ratios = {}
     for name, curves in results.items():
