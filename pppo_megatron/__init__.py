@@ -1,6 +1,6 @@
 """Progressive Prefix-token Policy Optimization on Megatron-Core and SGLang.
 
-`train` and `evaluate` are the commands of the same names, for scripts and notebooks. To write a method of your own,
+`train`, `evaluate` and `probe` are those commands, for scripts and notebooks. To write a method of your own,
 subclass one of `pppo_megatron.methods`. Importing this package imports nothing heavy.
 """
 
@@ -11,17 +11,20 @@ from pppo_megatron.errors import InputError, RunError
 from pppo_megatron.model import te_guard
 
 if TYPE_CHECKING:
-    from pppo_megatron.api import TrainResult, train
+    from pppo_megatron.api import EvalResult, TrainResult, evaluate, probe, train
     from pppo_megatron.types import Continuation, Group, Output, Row
 
 __all__ = [
     "Continuation",
+    "EvalResult",
     "Group",
     "InputError",
     "Output",
     "Row",
     "RunError",
     "TrainResult",
+    "evaluate",
+    "probe",
     "train",
 ]
 

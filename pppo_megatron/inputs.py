@@ -14,7 +14,8 @@ from pppo_megatron.data.reading import read_problems
 from pppo_megatron.data.settings import DataSettings, FormatSettings
 from pppo_megatron.data.splits import draw, hold_out
 from pppo_megatron.errors import InputError
-from pppo_megatron.evaluation.sets import benchmark_prompts, read_benchmarks, without_benchmarks
+from pppo_megatron.evaluation.reading import read_like_training
+from pppo_megatron.evaluation.sets import benchmark_prompts, without_benchmarks
 from pppo_megatron.model.layout import check_layout
 from pppo_megatron.model.source import open_model
 from pppo_megatron.rewards.extraction import MAX_ANSWER
@@ -59,8 +60,12 @@ def read_inputs(
     if config.toy_task:
         make_toy_task(Path(config.toy_task).expanduser())
     problems = _read(config.data, config, grader, need_golds=config.algorithm.method.needs_golds)
-    wording = FormatSettings(**config.data.wording)
-    benchmarks = read_benchmarks(config.evaluation, wording, config.seed)
+    wording = FormatSettings(**config.data.wording, gold=config.data.gold)
+    # A benchmark that is only kept out of training need not have the verifier's columns.
+    benchmark_grader = grader if config.evaluation.every else None
+    benchmarks = read_like_training(
+        config.evaluation, wording, config.data, config.seed, config.grading, benchmark_grader
+    )
     problems = without_benchmarks(problems, benchmarks, config.data)
     held_out: list[Problem] = []
     if config.validation.data and config.validation.size:

@@ -5,6 +5,7 @@ import random
 import shutil
 from dataclasses import replace
 from itertools import combinations
+from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
 
@@ -17,18 +18,22 @@ from test_train import lines, results
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+import pppo_megatron
 from pppo_megatron.cli import main
 from pppo_megatron.config import load_config
+from pppo_megatron.data.overlap import loose_key
 from pppo_megatron.data.problem import Prompt
 from pppo_megatron.data.reading import read_problems
 from pppo_megatron.data.settings import DataSettings, FormatSettings
 from pppo_megatron.evaluation.benchmarks import BENCHMARKS
+from pppo_megatron.evaluation.conditions import prompts_digest
 from pppo_megatron.evaluation.probes import translate
-from pppo_megatron.evaluation.results import Evaluation, LockIn, Transfer
-from pppo_megatron.evaluation.sets import loose_key, read_benchmarks, without_benchmarks
+from pppo_megatron.evaluation.results import OTHERS, Evaluation, LockIn, Transfer
+from pppo_megatron.evaluation.sets import read_benchmarks, without_benchmarks
 from pppo_megatron.evaluation.settings import EvaluationSettings
 from pppo_megatron.evaluation.statistics import Estimate, accuracy, difference, pass_at, suggested_range
 from pppo_megatron.model.source import ModelSource
+from pppo_megatron.rewards.settings import GradingSettings
 from pppo_megatron.rollout.sampler import Sampler
 
 
@@ -73,11 +78,12 @@ def test_questions_that_do_not_differ_still_leave_doubt(right):
     assert accuracy([[bool(right)] * 32] * 30) == pytest.approx((right / 30, *want))
 
 
-def test_a_difference_has_students_interval():
+@pytest.mark.parametrize("questions", [3, 4, 12])
+def test_a_difference_has_students_interval(questions):
     rng = random.Random(0)
-    first, second = ([[rng.random() < p for _ in range(8)] for _ in range(12)] for p in (0.6, 0.4))
+    first, second = ([[rng.random() < p for _ in range(64)] for _ in range(questions)] for p in (0.6, 0.4))
     want = stats.ttest_rel(list(map(fmean, first)), list(map(fmean, second))).confidence_interval()
-    assert difference(first, second)[1:] == pytest.approx(want, abs=1e-3)
+    assert difference(first, second)[1:] == pytest.approx(want)
 
 
 def test_the_suggested_range_runs_from_the_rise_to_the_plateau():
@@ -112,7 +118,43 @@ def test_an_evaluation_reports_its_saved_samples_and_resumes(toy, tmp_path, monk
     assert main([*arguments, "evaluation.short_cap=21"]) == 0 and len(calls) == 4
     assert Evaluation.all_in(tmp_path / "out")[0].short_accuracy == result.accuracy
     assert main([*arguments, "evaluation.max_response_tokens=20"]) == 0 and len(calls) == 7
-    assert Evaluation.all_in(tmp_path / "out")[0].truncation_rate == 1
+    assert 1 in [other.truncation_rate for other in Evaluation.all_in(tmp_path / "out" / OTHERS)]
+
+
+def test_a_quick_evaluation_never_overwrites_a_full_one(toy, tmp_path):
+    out = tmp_path / "out"
+    assert main(["eval", *toy, "evaluation.questions=3"]) == 0
+    assert main(["eval", *toy]) == 0
+    (full,) = Evaluation.all_in(out)
+    for quicker in ("evaluation.questions=2", "evaluation.samples=2", "evaluation.max_response_tokens=22"):
+        assert main(["eval", *toy, quicker]) == 0
+        assert Evaluation.all_in(out) == [full] and full.questions == 24
+    assert len({result.basis for result in [full, *Evaluation.all_in(out / OTHERS)]}) == 5
+
+
+def test_unlike_evaluations_have_another_basis_and_say_why(toy, tmp_path, capsys):
+    def evaluated(*words):
+        assert main(["eval", *toy, "evaluation.samples=2", *words]) == 0
+        return Evaluation.all_in(tmp_path / "out")[0]
+
+    plain, drafted = evaluated(), evaluated("rollout.drafts=2")
+    assert plain.basis == drafted.basis == evaluated("seed=1").basis
+    assert (plain.levers, drafted.levers, drafted.accuracy) == ([], ["drafts"], plain.accuracy)
+    for word in ("evaluation.temperature=1", "data.instruction=+", "grading.verifier=choice"):
+        assert evaluated(word).basis != plain.basis
+    assert "FP8" not in capsys.readouterr().out
+    rounded = evaluated("rollout.kv_dtype=fp8")
+    assert rounded.conditions.kv_dtype == "fp8" and rounded.sample_files != plain.sample_files
+    assert "FP8 KV" in capsys.readouterr().out
+
+    benchmark = Path(toy[1])
+    benchmark.write_text("".join(json.dumps(row | {"answer": "77"}) + "\n" for row in lines(benchmark)))
+    mended = evaluated()
+    assert (mended.accuracy.mean, mended.sample_files) == (0, plain.sample_files)
+    assert mended.basis != plain.basis
+
+    (tmp_path / "out" / plain.sample_files[0]).write_text("{}")
+    assert main(["eval", *toy, "evaluation.samples=2"]) == 2 and "is damaged" in capsys.readouterr().err
 
 
 def test_the_cap_is_as_high_as_the_model_allows(toy, tmp_path):
@@ -181,6 +223,11 @@ def test_gpqas_choices_are_shuffled_by_the_seed(monkeypatch):
     first, again, other = (read_benchmarks(settings, FormatSettings(), s)["gpqa_diamond"] for s in (0, 0, 1))
     assert first == again != other and [p.id for p in first] == [p.id for p in other]
     assert {p.answer for p in other} == set("ABCD") and all(f"({p.answer}) yes" in p.question for p in other)
+    digests = [
+        prompts_digest([Prompt(p, []) for p in problems], FormatSettings(), GradingSettings())
+        for problems in (first, other, other[1:])
+    ]
+    assert digests[0] == digests[1] != digests[2]  # so runs of several seeds can be pooled
     assert without_benchmarks(first, {"gpqa": other[1:]}) == first[:1]
 
 
@@ -218,6 +265,7 @@ def test_the_probe_finds_the_planted_lock_in(toy, tmp_path, capsys):
     assert all(r["opening"].split()[3:] == ["+"] for r in lines(tmp_path / "out" / file))
 
 
+@pytest.mark.slow
 def test_prefixes_transfer_to_a_model_with_other_ids(toy, toy_task, tmp_path):
     from safetensors.torch import load_file, save_file
 
@@ -232,8 +280,10 @@ def test_prefixes_transfer_to_a_model_with_other_ids(toy, toy_task, tmp_path):
     embedding[:10] = embedding[:10].flip(0)
     save_file(tensors, other / "model.safetensors")
 
-    assert main(["probe", *toy, f"probe.finisher={other}", "evaluation.top_k=1"]) == 0
-    (result,) = Transfer.all_in(tmp_path / "out")
+    overrides = dict(word.split("=") for word in toy[2:]) | {"evaluation.benchmarks": [toy[1]]}
+    probed = pppo_megatron.probe(toy[0], overrides | {"probe.finisher": other, "evaluation.top_k": 1})
+    (result,) = Transfer.all_in(probed.output_dir)
+    assert probed.metrics[0]["together"] == result.together.mean and result.weights != result.finisher_weights
     assert 0.1 < result.together.mean == result.opener_alone.mean == result.finisher_alone.mean
     written, _, opened = (lines(tmp_path / "out" / name) for name in result.sample_files)
     assert [r["opening"].split() for r in opened] == [t.split()[:3] for r in written for t in r["responses"]]

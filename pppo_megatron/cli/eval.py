@@ -1,22 +1,14 @@
 """`pppo eval MODEL`: measure a model's accuracy on benchmarks."""
 
-import re
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
 
 from pppo_megatron.cli.arguments import is_setting
 from pppo_megatron.config import EvalConfig
-from pppo_megatron.errors import InputError
 from pppo_megatron.evaluation.benchmarks import BENCHMARKS
-from pppo_megatron.parsing import load_settings
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "model", help="a Hub id, a Hugging Face folder, a Megatron checkpoint or a finished run"
-    )
+    parser.add_argument("model", help="a Hub id, a Hugging Face folder, a Megatron checkpoint or a run")
     parser.add_argument(
         "words",
         nargs="*",
@@ -27,44 +19,22 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def read_config(arguments: Namespace) -> EvalConfig:
-    return read_arguments(EvalConfig, arguments, tuple(BENCHMARKS), "eval")
+    return read_arguments(EvalConfig, arguments)
 
 
 def run(arguments: Namespace) -> None:
     config = read_config(arguments)
 
-    from pppo_megatron.evaluation.evaluation import evaluate_model
+    from pppo_megatron.evaluation.evaluation import evaluate_on_this_machine
 
-    run_on_engine(evaluate_model, config)
+    evaluate_on_this_machine(config)
 
 
-def read_arguments[C: EvalConfig](
-    kind: type[C], arguments: Namespace, usual: Sequence[str], command: str
-) -> C:
+def read_arguments[C: EvalConfig](kind: type[C], arguments: Namespace) -> C:
+    """The words that are not settings name benchmarks."""
+    from pppo_megatron.evaluation.configuration import load_eval_config
+
     overrides = [word for word in arguments.words if is_setting(word)]
-    values: dict[str, Any] = {
-        "model.path": arguments.model,
-        "output_dir": f"runs/{command}/{re.sub(r'[^\w.-]+', '-', arguments.model).strip('.-')}",
-        "evaluation.benchmarks": [word for word in arguments.words if word not in overrides] or usual,
-    }
-    folder = Path(arguments.model).expanduser()
-    if (folder / "metrics.jsonl").is_file():  # a run: its final model, put to the test as it was trained
-        if not (folder / "hf").is_dir():
-            raise InputError(f"the run in {folder} has no final model yet; name one of its checkpoints")
-        from pppo_megatron.training.folder import RunFolder
-
-        trained = RunFolder(folder).read_settings()
-        values |= {"model.path": str(folder / "hf"), "output_dir": str(folder / command)}
-        values |= {"model.dtype": trained.model.dtype, "data": trained.data.wording}
-        values |= {"rollout.engine": trained.rollout.engine, "grading.verifier": trained.grading.verifier}
-    return load_settings(kind, overrides, values)
-
-
-def run_on_engine(work: Callable[..., None], config: EvalConfig) -> None:
-    """The embedded engine has a rank for each GPU. One rank drives SGLang's servers."""
-    import torch
-
-    from pppo_megatron.ranks import run_ranks
-
-    ranks = max(1, torch.cuda.device_count()) if config.rollout.engine == "embedded" else 1
-    run_ranks(lambda: ranks, work, config)
+    benchmarks = [word for word in arguments.words if not is_setting(word)]
+    values = {"evaluation.benchmarks": benchmarks} if benchmarks else {}
+    return load_eval_config(kind, arguments.model, values, overrides)

@@ -2,19 +2,19 @@
 
 from argparse import Namespace
 
-from pppo_megatron.cli.eval import add_arguments, read_arguments, run_on_engine
+from pppo_megatron.cli.eval import add_arguments, read_arguments
 from pppo_megatron.config import ProbeConfig
 
 __all__ = ["add_arguments", "run"]
 
 
 def read_config(arguments: Namespace) -> ProbeConfig:
-    return read_arguments(ProbeConfig, arguments, ["aime24"], "probe")
+    return read_arguments(ProbeConfig, arguments)
 
 
 def run(arguments: Namespace) -> None:
     config = read_config(arguments)
 
-    from pppo_megatron.evaluation.probes import probe_model
+    from pppo_megatron.evaluation.probes import probe_on_this_machine
 
-    run_on_engine(probe_model, config)
+    probe_on_this_machine(config)

@@ -1,86 +1,107 @@
 """avg@k on benchmarks, for a stored model or for the one under training."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
 from statistics import fmean
+from typing import Any
+
+import torch
 
 from pppo_megatron.config import EvalConfig
 from pppo_megatron.data.problem import Prompt
-from pppo_megatron.evaluation.results import Evaluation
-from pppo_megatron.evaluation.samples import SavedSampler, sampling
-from pppo_megatron.evaluation.sets import benchmark_prompts, read_benchmarks
+from pppo_megatron.evaluation.contamination import count_trained_questions
+from pppo_megatron.evaluation.results import OTHERS, Evaluation, QuestionSamples, Result
+from pppo_megatron.evaluation.samples import SavedSampler
 from pppo_megatron.evaluation.statistics import accuracy, pass_at
+from pppo_megatron.evaluation.subject import Subject
 from pppo_megatron.evaluation.tables import evaluation_table
-from pppo_megatron.model.source import ModelSource, open_model
-from pppo_megatron.model.stored import open_weights
-from pppo_megatron.training.folder import RunFolder
+from pppo_megatron.ranks import run_ranks
 from pppo_megatron.world import World
 
 log = logging.getLogger(__name__)
 
 
-class Subject:
-    """A stored model with its prompts. All is checked before a weight is read."""
-
-    def __init__(self, path: str, config: EvalConfig, world: World) -> None:
-        self.config, self.world, settings = config, world, config.evaluation
-        benchmarks = world.lead(lambda: read_benchmarks(settings, config.data, config.seed))
-        self.source: ModelSource = open_model(str(world.lead(lambda: open_model(path).folder)))
-        open_weights(self.source.folder, self.source.config)
-        self.prompts = benchmark_prompts(benchmarks, self.source, settings, config.data)
-        self._longest = max(len(prompt.ids) for prompts in self.prompts.values() for prompt in prompts)
-        self.cap = min(
-            settings.max_response_tokens, self.source.config.max_position_embeddings - self._longest
-        )
-        if self.cap < settings.max_response_tokens:
-            log.info("responses are capped at %d tokens, as the positions of %s end there", self.cap, path)
-
-    @contextmanager
-    def running(self) -> Iterator[SavedSampler]:
-        with ExitStack() as stack:
-            self.world.lead(lambda: stack.enter_context(RunFolder(self.config.output_dir).locked()))
-            yield stack.enter_context(
-                sampling(self.config, self.source, self._longest + self.cap, self.world)
-            )
+def evaluate_on_this_machine(config: EvalConfig) -> list[Evaluation]:
+    """Start the ranks that the engine needs, or join those of torchrun, and evaluate on them."""
+    return run_ranks(lambda: engine_ranks(config), evaluate_model, config)
 
 
-def evaluate_model(world: World, config: EvalConfig) -> None:
-    subject = Subject(config.model.path, config, world)
-    with subject.running() as saved:
-        results = evaluate(saved, config.model.path, subject.prompts, subject.cap)
+def engine_ranks(config: EvalConfig) -> int:
+    """The embedded engine has a rank for each GPU. One rank drives all of SGLang's servers."""
+    if config.rollout.engine == "embedded":
+        return max(1, torch.cuda.device_count())
+    return 1
+
+
+def evaluate_model(world: World, config: EvalConfig) -> list[Evaluation]:
+    """One rank's part of `pppo eval`."""
+    with ExitStack() as stack:
+        subject = Subject(config.model.path, config, world, stack)
+        trained = world.lead(lambda: _trained_questions(subject))
+        saved = stack.enter_context(subject.running())
+        results = [
+            evaluate_benchmark(saved, name, prompts, subject.cap, trained.get(name))
+            for name, prompts in subject.prompts.items()
+        ]
     if world.leads:
         print(evaluation_table(results).markdown())
         log.info("samples and results are in %s", saved.folder)
-
-
-def evaluate(
-    saved: SavedSampler, model: str, benchmarks: dict[str, list[Prompt]], cap: int
-) -> list[Evaluation]:
-    count, short_cap = saved.settings.samples, min(cap, saved.settings.short_cap)
-    results = []
-    for name, prompts in benchmarks.items():
-        records = saved.sample(name, prompts, count, cap)
-        grades = [record["correct"] for record in records]
-        short_grades = [
-            [right and length <= short_cap for right, length in zip(r["correct"], r["lengths"], strict=True)]
-            for r in records
-        ]
-        result = Evaluation(
-            model=model,
-            benchmark=name,
-            questions=len(prompts),
-            sample_files=saved.take_files(),
-            samples=count,
-            cap=cap,
-            accuracy=accuracy(grades),
-            short_cap=short_cap,
-            short_accuracy=accuracy(short_grades),
-            pass_at={k: pass_at(k, grades) for k in [*(2**i for i in range(count.bit_length())), count]},
-            mean_length=fmean(length for record in records for length in record["lengths"]),
-            truncation_rate=fmean(cut for record in records for cut in record["truncated"]),
-        )
-        if saved.sampler.world.leads:
-            result.save(saved.folder)
-        results.append(result)
     return results
+
+
+def evaluate_benchmark(
+    saved: SavedSampler, name: str, prompts: list[Prompt], cap: int, trained_questions: int | None = None
+) -> Evaluation:
+    """Sample, grade and file one benchmark's result. All ranks call this together."""
+    settings = saved.config.evaluation
+    questions = saved.sample(name, prompts, settings.samples, cap)
+    result = Evaluation(
+        **saved.describe(name, prompts, settings.samples, cap),
+        **summarize(questions, min(cap, settings.short_cap)),
+        trained_questions=trained_questions,
+    )
+    if saved.sampler.world.leads:
+        file_result(result, saved.folder)
+    return result
+
+
+def summarize(questions: list[QuestionSamples], short_cap: int) -> dict[str, Any]:
+    """The figures of an `Evaluation`, by field. A validation logs some of the same."""
+    grades = [question.correct for question in questions]
+    count = len(grades[0])
+    powers_of_two = [2**power for power in range(count.bit_length())]
+    return {
+        "accuracy": accuracy(grades),
+        "short_cap": short_cap,
+        "short_accuracy": accuracy([_right_within(short_cap, question) for question in questions]),
+        "score": fmean(chain.from_iterable(question.scores for question in questions)),
+        "pass_at": {k: pass_at(k, grades) for k in [*powers_of_two, count]},
+        "mean_length": fmean(chain.from_iterable(question.lengths for question in questions)),
+        "truncation_rate": fmean(chain.from_iterable(question.truncated for question in questions)),
+        "exhausted": sum(sum(question.exhausted) for question in questions),
+    }
+
+
+def file_result(result: Result, folder: Path) -> None:
+    """Save it, and say so if it is not where its benchmark's result usually is."""
+    path = result.save(folder)
+    if path.parent == folder / OTHERS:
+        log.info("%s has a fuller result already, which stays; this one is %s", result.benchmark, path)
+
+
+def _right_within(cap: int, question: QuestionSamples) -> list[bool]:
+    return [right and length <= cap for right, length in zip(question.correct, question.lengths, strict=True)]
+
+
+def _trained_questions(subject: Subject) -> dict[str, int]:
+    if subject.origin.run is None or subject.step is None:
+        return {}
+    counts = count_trained_questions(subject.prompts, subject.origin.run, subject.step, subject.source.decode)
+    for name, count in counts.items():
+        if count:
+            log.warning(
+                "the run trained on %d of the %d questions of %s", count, len(subject.prompts[name]), name
+            )
+    return counts

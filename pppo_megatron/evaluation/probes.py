@@ -1,167 +1,220 @@
 """The Beginning Lock-in Effect (Fig. 1b, 2a and 2b), and the transfer of prefixes to another model (Fig. 5)."""
 
 import logging
-from collections.abc import Iterator
-from dataclasses import replace
-from itertools import islice
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any
 
 from pppo_megatron.config import ProbeConfig
 from pppo_megatron.data.problem import Prompt
 from pppo_megatron.errors import InputError, RunError
-from pppo_megatron.evaluation.evaluation import Subject
-from pppo_megatron.evaluation.results import Cut, LockIn, Transfer
-from pppo_megatron.evaluation.samples import Record, SavedSampler
-from pppo_megatron.evaluation.statistics import accuracy, difference
+from pppo_megatron.evaluation.evaluation import engine_ranks, file_result
+from pppo_megatron.evaluation.results import Cut, LockIn, QuestionSamples, Result, Transfer
+from pppo_megatron.evaluation.samples import SavedSampler
+from pppo_megatron.evaluation.settings import ProbeSettings
+from pppo_megatron.evaluation.statistics import Grades, accuracy, difference
+from pppo_megatron.evaluation.subject import Subject
 from pppo_megatron.evaluation.tables import lock_in_tables, transfer_table
 from pppo_megatron.methods.prefix import prefix_length
 from pppo_megatron.model.source import ModelSource
+from pppo_megatron.ranks import run_ranks
 from pppo_megatron.world import World
 
 log = logging.getLogger(__name__)
 
-Openings = list[list[list[int]]]
-"""For each question, the ids of its prefixes."""
+type Openings = list[list[list[int]]]
+"""For each question, the ids of each of its prefixes."""
 
 
-def probe_model(world: World, config: ProbeConfig) -> None:
-    subject = Subject(config.model.path, config, world)
-    if path := config.probe.finisher:
-        results: list = list(transfers(subject, Subject(path, config, world), config))
-        tables = [transfer_table(results)]
-    else:
-        words = {word: _word_ids(word, subject.source) for word in config.probe.words}
-        with subject.running() as saved:
-            results = [r for name in subject.prompts if (r := lock_in(saved, subject, name, words, config))]
-        if not results:
-            raise RunError("there is nothing to probe: use other questions, or raise evaluation.samples")
-        tables = lock_in_tables(results)
+def probe_on_this_machine(config: ProbeConfig) -> Sequence[Result]:
+    """Start the ranks that the engine needs, or join those of torchrun, and probe on them."""
+    return run_ranks(lambda: engine_ranks(config), probe_model, config)
+
+
+def probe_model(world: World, config: ProbeConfig) -> Sequence[Result]:
+    """One rank's part of `pppo probe`."""
+    settings = config.probe
+    results: Sequence[Result]
+    with ExitStack() as stack:
+        subject = Subject(config.model.path, config, world, stack)
+        if settings.finisher:
+            # Both models get the opener's wording and grader, or their figures could not be compared.
+            finisher = Subject(settings.finisher, subject.config, world, stack, subject.problems)
+            results = transfers(subject, finisher, settings)
+            tables = [transfer_table(results)]
+        else:
+            results = lock_ins(subject, settings)
+            tables = lock_in_tables(results)
     if world.leads:
         print(*(table.markdown() for table in tables), sep="\n")
         log.info("samples and results are in %s", config.output_dir)
+    return results
 
 
-def lock_in(
-    saved: SavedSampler, subject: Subject, name: str, words: dict[str, list[int]], config: ProbeConfig
+def lock_ins(subject: Subject, settings: ProbeSettings) -> list[LockIn]:
+    """One result for each benchmark that has a question to probe."""
+    words = {word: _word_ids(word, subject.source) for word in settings.words}
+    results = []
+    with subject.running() as saved:
+        for name, prompts in subject.prompts.items():
+            result = _lock_in(saved, name, prompts, subject.cap, words, settings)
+            if result:
+                results.append(result)
+                if subject.world.leads:
+                    file_result(result, saved.folder)
+    if not results:
+        raise RunError("there is nothing to probe: use other questions, or raise evaluation.samples")
+    return results
+
+
+def _lock_in(
+    saved: SavedSampler,
+    name: str,
+    all_prompts: list[Prompt],
+    cap: int,
+    words: dict[str, list[int]],
+    settings: ProbeSettings,
 ) -> LockIn | None:
     """On the questions that were answered both rightly and wrongly, so that difficulty cannot pose as lock-in."""
-    settings, cap = config.probe, subject.cap
-    records = saved.sample(f"{name}-outputs", subject.prompts[name], config.evaluation.samples, cap, ids=True)
-    mixed = [
-        (p, r) for p, r in zip(subject.prompts[name], records, strict=True) if len(set(r["correct"])) > 1
-    ]
-    log.info("%s: %d of %d questions have a right and a wrong output", name, len(mixed), len(records))
-    if not mixed:
+    count = saved.config.evaluation.samples
+    sampled = saved.sample(f"{name}-outputs", all_prompts, count, cap, ids=True)
+    prompts = []
+    questions = []
+    for prompt, question in zip(all_prompts, sampled, strict=True):
+        if any(question.correct) and not all(question.correct):
+            prompts.append(prompt)
+            questions.append(question)
+    log.info("%s: %d of %d questions have a right and a wrong output", name, len(prompts), len(all_prompts))
+    if not prompts:
         saved.take_files()
         return None
-    prompts = [prompt for prompt, _ in mixed]
 
-    def grades(right: bool, eta: float, word: str | None = None) -> list[list[bool]]:
-        ending = words[word] if word else []
-        openings = [[p + ending for p in _prefixes(r, eta, settings.outputs, right)] for _, r in mixed]
-        label = f"{name}-{'right' if right else 'wrong'}-{eta}" + (
-            f"-word{list(words).index(word)}" if word else ""
-        )
-        return _finish(saved, label, prompts, openings, settings.continuations, cap)
+    def continued(label: str, eta: float, right: bool, ending: list[int]) -> Grades:
+        openings = []
+        for question in questions:
+            openings.append([ids + ending for ids in _prefixes(question, eta, settings.outputs, right)])
+        return _finish(saved, f"{name}-{label}", prompts, openings, settings.continuations, cap)
 
     # Fresh samples: those that chose the questions are known to be neither all right nor all wrong.
-    unprompted = _finish(
-        saved, f"{name}-unprompted", prompts, [[[]]] * len(prompts), config.evaluation.samples, cap
-    )
-    cuts = {eta: (grades(True, eta), grades(False, eta)) for eta in sorted({settings.eta, *settings.sweep})}
-    result = LockIn(
-        model=config.model.path,
-        benchmark=name,
-        questions=len(prompts),
+    unprompted = _grades(saved.sample(f"{name}-unprompted", prompts, count, cap))
+    cuts = {}
+    from_wrong = {}
+    for eta in sorted({settings.eta, *settings.sweep}):
+        right = continued(f"right-{eta}", eta, right=True, ending=[])
+        wrong = continued(f"wrong-{eta}", eta, right=False, ending=[])
+        cuts[eta] = Cut(right=accuracy(right), wrong=accuracy(wrong), gap=difference(right, wrong))
+        from_wrong[eta] = wrong
+    recovery = {}
+    for number, (word, ids) in enumerate(words.items()):
+        with_word = continued(f"wrong-{settings.eta}-word{number}", settings.eta, right=False, ending=ids)
+        recovery[word] = difference(with_word, from_wrong[settings.eta])
+    return LockIn(
+        **saved.describe(name, prompts, count, cap),
         eta=settings.eta,
         unprompted=accuracy(unprompted),
-        cuts={
-            e: Cut(right=accuracy(r), wrong=accuracy(w), gap=difference(r, w)) for e, (r, w) in cuts.items()
-        },
-        recovery={w: difference(grades(False, settings.eta, w), cuts[settings.eta][1]) for w in words},
-        sample_files=saved.take_files(),
+        cuts=cuts,
+        recovery=recovery,
     )
-    if subject.world.leads:
-        result.save(saved.folder)
-    return result
 
 
-def transfers(opener: Subject, finisher: Subject, config: ProbeConfig) -> Iterator[Transfer]:
+@dataclass(frozen=True)
+class _Opened:
+    """The opener's outputs on one benchmark."""
+
+    by_id: dict[str, tuple[Prompt, QuestionSamples]]
+    description: dict[str, Any]
+
+
+def transfers(opener: Subject, finisher: Subject, settings: ProbeSettings) -> list[Transfer]:
     """The two models run one after the other. Prefixes are cut from outputs whatever their grade."""
-    settings, written = config.probe, {}
+    opened = {}
     with opener.running() as saved:
         for name, prompts in opener.prompts.items():
-            records = saved.sample(f"{name}-opener", prompts, settings.outputs, opener.cap, ids=True)
-            by_id = {
-                prompt.problem.id: (prompt, record) for prompt, record in zip(prompts, records, strict=True)
-            }
-            written[name] = by_id, saved.take_files()
+            questions = saved.sample(f"{name}-opener", prompts, settings.outputs, opener.cap, ids=True)
+            by_id = {p.problem.id: (p, question) for p, question in zip(prompts, questions, strict=True)}
+            opened[name] = _Opened(by_id, saved.describe(name, prompts, settings.outputs, opener.cap))
+    results = []
     with finisher.running() as saved:
-        for name, (by_id, files) in written.items():
-            prompts = [prompt for prompt in finisher.prompts[name] if prompt.problem.id in by_id]
-            theirs = [by_id[prompt.problem.id] for prompt in prompts]
-            openings = [
-                [
-                    translate(prefix, opener.source, their_prompt, finisher.source, prompt)
-                    for prefix in _prefixes(record, settings.eta, settings.outputs)
-                ]
-                for prompt, (their_prompt, record) in zip(prompts, theirs, strict=True)
-            ]
-            count, cap = settings.continuations, finisher.cap
-            alone = _finish(
-                saved, f"{name}-alone", prompts, [[[]]] * len(prompts), settings.outputs * count, cap
-            )
-            together = _finish(saved, f"{name}-together", prompts, openings, count, cap)
-            result = Transfer(
-                model=config.model.path,
-                benchmark=name,
-                questions=len(prompts),
-                sample_files=files + saved.take_files(),
-                eta=settings.eta,
-                finisher=str(settings.finisher),
-                opener_alone=accuracy([record["correct"] for _, record in theirs]),
-                finisher_alone=accuracy(alone),
-                together=accuracy(together),
-                gain=difference(together, alone),
-            )
+        for name, outputs in opened.items():
+            results.append(_transfer(saved, name, outputs, opener, finisher, settings))
             if finisher.world.leads:
-                result.save(saved.folder)
-            yield result
+                file_result(results[-1], saved.folder)
+    return results
+
+
+def _transfer(
+    saved: SavedSampler,
+    name: str,
+    opened: _Opened,
+    opener: Subject,
+    finisher: Subject,
+    settings: ProbeSettings,
+) -> Transfer:
+    prompts = [prompt for prompt in finisher.prompts[name] if prompt.problem.id in opened.by_id]
+    openings = []
+    opener_grades = []
+    for prompt in prompts:
+        asked, question = opened.by_id[prompt.problem.id]
+        prefixes = _prefixes(question, settings.eta, settings.outputs)
+        openings.append([translate(ids, opener.source, asked, finisher.source, prompt) for ids in prefixes])
+        opener_grades.append(question.correct)
+
+    count = settings.continuations
+    alone = _grades(saved.sample(f"{name}-alone", prompts, settings.outputs * count, finisher.cap))
+    together = _finish(saved, f"{name}-together", prompts, openings, count, finisher.cap)
+    files = opened.description["sample_files"] + saved.take_files()
+    return Transfer(
+        **opened.description | {"questions": len(prompts), "sample_files": files},
+        eta=settings.eta,
+        finisher=saved.producer.model,
+        finisher_step=saved.producer.step,
+        finisher_weights=saved.producer.weights,
+        opener_alone=accuracy(opener_grades),
+        finisher_alone=accuracy(alone),
+        together=accuracy(together),
+        gain=difference(together, alone),
+    )
 
 
 def translate(
-    ids: list[int], opener: ModelSource, asked: Prompt, finisher: ModelSource, asks: Prompt
+    ids: list[int], opener: ModelSource, opener_prompt: Prompt, finisher: ModelSource, finisher_prompt: Prompt
 ) -> list[int]:
     """A prefix in the finisher's tokens. Only a model that knows `<think>` can be expected to close it."""
-    vocabulary = finisher.tokenizer.get_added_vocab()
-    same_tokens = len(opener.tokenizer) == len(finisher.tokenizer) and all(
-        opener.tokenizer.convert_ids_to_tokens(i) == finisher.tokenizer.convert_ids_to_tokens(i) for i in ids
+    same_tokens = len(opener.tokenizer) == len(finisher.tokenizer) and (
+        opener.tokenizer.convert_ids_to_tokens(ids) == finisher.tokenizer.convert_ids_to_tokens(ids)
     )
-    if same_tokens and asked.opens_thinking == asks.opens_thinking:
+    if same_tokens and opener_prompt.opens_thinking == finisher_prompt.opens_thinking:
         return ids
-    text = "<think>\n" * asked.opens_thinking + opener.decode(ids).rstrip("\ufffd")  # half of a character
-    if asks.opens_thinking or "<think>" not in vocabulary:
+    text = opener.decode(ids).rstrip("\ufffd")  # the cut may have split a character
+    if opener_prompt.opens_thinking:
+        text = f"<think>\n{text}"
+    if finisher_prompt.opens_thinking or "<think>" not in finisher.tokenizer.get_added_vocab():
         text = text.removeprefix("<think>").lstrip("\n")
     return finisher.tokenizer.encode(text, add_special_tokens=False)
 
 
-def _prefixes(record: Record, eta: float, most: int, right: bool | None = None) -> list[list[int]]:
-    outputs = (
-        ids for ids, grade in zip(record["ids"], record["correct"], strict=True) if right in (None, grade)
-    )
-    return [ids[: prefix_length(eta, len(ids))] for ids in islice(outputs, most)]
+def _prefixes(question: QuestionSamples, eta: float, most: int, right: bool | None = None) -> list[list[int]]:
+    """Those of the question's first `most` outputs: the right ones, the wrong ones or, by default, any."""
+    graded = zip(question.ids, question.correct, strict=True)
+    outputs = [ids for ids, correct in graded if right is None or correct == right]
+    return [ids[: prefix_length(eta, len(ids))] for ids in outputs[:most]]
 
 
 def _finish(
     saved: SavedSampler, label: str, prompts: list[Prompt], openings: Openings, count: int, cap: int
-) -> list[list[bool]]:
+) -> Grades:
     """For each question, the grades of `count` continuations from each of its openings."""
-    opened = [
-        replace(p, opening=ids[: cap - 1]) for p, mine in zip(prompts, openings, strict=True) for ids in mine
-    ]
-    records = iter(saved.sample(label, opened, count, cap))
-    return [
-        [grade for record in islice(records, len(mine)) for grade in record["correct"]] for mine in openings
-    ]
+    opened = []
+    for prompt, prefixes in zip(prompts, openings, strict=True):
+        opened += [replace(prompt, opening=ids[: cap - 1]) for ids in prefixes]
+    by_opening = iter(_grades(saved.sample(label, opened, count, cap)))
+    return [list(chain.from_iterable(islice(by_opening, len(prefixes)))) for prefixes in openings]
+
+
+def _grades(questions: list[QuestionSamples]) -> Grades:
+    return [question.correct for question in questions]
 
 
 def _word_ids(word: str, model: ModelSource) -> list[int]:

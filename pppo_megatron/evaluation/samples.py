@@ -1,112 +1,169 @@
-"""Graded samples that are kept on disk a batch at a time, so that work which was interrupted goes on."""
+"""Drawing and grading samples for validation, benchmarks and probes, and keeping them on disk."""
 
 import hashlib
-import json
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import batched
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from pppo_megatron.config import EvalConfig
+from pppo_megatron.config import Config, EvalConfig
 from pppo_megatron.data.problem import Prompt
-from pppo_megatron.errors import InputError
+from pppo_megatron.evaluation.conditions import prompts_digest
+from pppo_megatron.evaluation.results import (
+    Conditions,
+    Producer,
+    QuestionSamples,
+    damaged_samples,
+    read_sample_file,
+)
 from pppo_megatron.evaluation.settings import EvaluationSettings
-from pppo_megatron.model.source import ModelSource
-from pppo_megatron.model.stored import read_weights
-from pppo_megatron.rewards.pool import Grader
-from pppo_megatron.rollout.engine import Sampling
-from pppo_megatron.rollout.engines import start_engine
-from pppo_megatron.rollout.handover import hand_over
+from pppo_megatron.rewards.verdict import Verdict, with_lowest_scores
+from pppo_megatron.rollout.engine import Engine, Sampling
 from pppo_megatron.rollout.sampler import Plan, Sampler, stream_seed
+from pppo_megatron.rollout.settings import ValidationSettings
 from pppo_megatron.training.folder import replace_text
 from pppo_megatron.types import Group
-from pppo_megatron.world import World
 
-Record = dict[str, Any]
+
+def sampling_plan(settings: EvaluationSettings | ValidationSettings, count: int, cap: int) -> Plan:
+    """`count` whole outputs of up to `cap` tokens for each question."""
+    return Plan(count, cap, Sampling(settings.temperature, settings.top_p, settings.top_k))
+
+
+def kv_dtype(engine: Engine) -> str:
+    """As the engine really runs: one whose fast path failed its check has gone back to the model's type."""
+    return "fp8" if "FP8 KV" in engine.levers else "auto"
+
+
+def without_texts(group: Group) -> QuestionSamples:
+    """A group's grades and lengths, from which all figures are computed."""
+    problem = group.prompt.problem
+    return QuestionSamples(
+        question_id=problem.id,
+        question=problem.question,
+        gold=problem.answer,
+        opening="",
+        truncated=[output.truncated for output in group.outputs],
+        lengths=[len(output.ids) for output in group.outputs],
+        responses=[],
+        **_grades([output.verdict for output in group.outputs]),
+    )
+
+
+def _grades(verdicts: list[Verdict]) -> dict[str, Any]:
+    return {
+        "correct": [verdict.correct for verdict in verdicts],
+        "scores": [verdict.score for verdict in verdicts],
+        "exhausted": [verdict.exhausted for verdict in verdicts],
+    }
 
 
 @dataclass
 class SavedSampler:
+    """Keeps samples on disk a batch at a time, and never draws a batch twice. All ranks make the same calls.
+
+    Grades are never reused. A batch that is found on disk is graded again, as the grader may have changed.
+    """
+
     sampler: Sampler
-    settings: EvaluationSettings
-    seed: int
+    config: Config | EvalConfig
     folder: Path
-    identity: object
-    """Whatever else decides the samples and their grades, such as the weights."""
+    producer: Producer
+    grader: str
+    """Its description."""
+    model_files: object = None
+    """Whatever else about a stored model decides its samples."""
     _files: list[str] = field(default_factory=list)
 
     def sample(
         self, name: str, prompts: list[Prompt], count: int, cap: int, ids: bool = False
-    ) -> list[Record]:
-        """One record for each prompt. A batch's file is named by all that decides it, so none is ever stale."""
-        settings, world = self.settings, self.sampler.world
-        plan = Plan(count, cap, Sampling(settings.temperature, settings.top_p, settings.top_k))
-        batches = list(batched(prompts, max(1, settings.batch_samples // count)))
-        records: list[Record] = []
-        for number, batch in enumerate(batches, 1):
-            seed = stream_seed(self.seed, name, number)
-            digest = hashlib.sha256(repr((self.identity, batch, plan, seed, ids)).encode()).hexdigest()
-            path = self.folder / "samples" / f"{name}-{number:04}-{digest[:12]}.jsonl"
+    ) -> list[QuestionSamples]:
+        """The grades and lengths of `count` samples for each prompt, and their tokens if `ids` is true."""
+        world = self.sampler.world
+        plan = sampling_plan(self.config.evaluation, count, cap)
+        batches = list(batched(prompts, max(1, self.config.evaluation.batch_samples // count)))
+        dropped: dict[str, list] = {"responses": []} if ids else {"responses": [], "ids": []}
+        questions = []
+        for number, batch in enumerate(map(list, batches), 1):
+            seed = stream_seed(self.config.seed, name, number)
+            file = f"samples/{name}-{number:04}-{self._digest(batch, plan, seed)}.jsonl"
+            path = self.folder / file
+            groups = None
             if not world.lead(path.exists):
-                groups = self.sampler.sample(list(batch), plan, seed, f"{name} {number}/{len(batches)}")
-                if world.leads:
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    replace_text(path, "".join(json.dumps(self._record(g, ids)) + "\n" for g in groups))
-            records += world.lead(lambda: _read(path, len(batch)))  # noqa: B023 (called at once)
-            self._files.append(str(path.relative_to(self.folder)))
-        return records
+                groups = self.sampler.sample(batch, plan, seed, f"{name} {number}/{len(batches)}")
+            questions += self._keep(path, batch, groups, dropped)
+            self._files.append(file)
+        return questions
+
+    def describe(self, benchmark: str, prompts: list[Prompt], count: int, cap: int) -> dict[str, Any]:
+        """The fields that every `Result` has. Its sample files are those used since the last call."""
+        settings = self.config.evaluation
+        conditions = Conditions(
+            prompts=prompts_digest(prompts, self.config.data, self.config.grading),
+            grader=self.grader,
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            top_k=settings.top_k,
+            kv_dtype=kv_dtype(self.sampler.engine),
+        )
+        return self.producer.model_dump() | {
+            "benchmark": benchmark,
+            "questions": len(prompts),
+            "partial": settings.questions is not None,
+            "samples": count,
+            "cap": cap,
+            "conditions": conditions,
+            "sample_files": self.take_files(),
+        }
 
     def take_files(self) -> list[str]:
-        """Those used since the last call."""
-        files, self._files = self._files, []
+        """The sample files used since the last call."""
+        files = self._files
+        self._files = []
         return files
 
-    def _record(self, group: Group, ids: bool) -> Record:
-        prompt, decode = group.prompt, self.sampler.decode
-        return {
-            "question_id": prompt.problem.id,
-            "gold": prompt.problem.answer,
-            "opening": decode(prompt.opening),
-            "correct": [output.correct for output in group.outputs],
-            "truncated": [output.truncated for output in group.outputs],
-            "lengths": [len(output.ids) for output in group.outputs],
+    def _digest(self, batch: list[Prompt], plan: Plan, seed: int) -> str:
+        """Of all that decides a batch's tokens, so that no file is ever stale. Golds and graders do not."""
+        producer = self.producer.model_dump(exclude={"model", "step"})
+        tokens = [(prompt.ids, prompt.opening) for prompt in batch]
+        facts = (producer, self.model_files, self.sampler.stop, tokens, plan.outputs, plan.max_tokens)
+        return hashlib.sha256(repr((facts, plan.sampling, seed)).encode()).hexdigest()[:12]
+
+    def _keep(
+        self, path: Path, batch: list[Prompt], groups: list[Group] | None, dropped: dict[str, list]
+    ) -> list[QuestionSamples]:
+        """Write new `groups`, or grade the file again. The large `dropped` fields reach only the disk."""
+
+        def on_the_leader() -> list[QuestionSamples]:
+            lines = [self._line(group) for group in groups] if groups else self._graded_again(path, batch)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            replace_text(path, "".join(line.model_dump_json() + "\n" for line in lines))
+            return [line.model_copy(update=dropped) for line in lines]
+
+        return self.sampler.world.lead(on_the_leader)
+
+    def _line(self, group: Group) -> QuestionSamples:
+        decode = self.sampler.decode
+        texts = {
+            "grader": self.grader,
+            "opening": decode(group.prompt.opening),
             "responses": [decode(output.ids) for output in group.outputs],
-        } | ({"ids": [output.ids for output in group.outputs]} if ids else {})
+            "ids": [output.ids for output in group.outputs],
+        }
+        return without_texts(group).model_copy(update=texts)
 
+    def _graded_again(self, path: Path, batch: list[Prompt]) -> list[QuestionSamples]:
+        lines = read_sample_file(path)
+        if len(lines) != len(batch) or any(len(line.ids) != len(line.truncated) for line in lines):
+            raise damaged_samples(path)
+        pending = []
+        for prompt, line in zip(batch, lines, strict=True):
+            samples = zip(line.ids, line.truncated, strict=True)
+            pending.append([self.sampler.grade(prompt, prompt.opening + ids, cut) for ids, cut in samples])
 
-def _read(path: Path, count: int) -> list[Record]:
-    """Less the texts, which are for people to read."""
-    try:
-        records = [json.loads(line) | {"responses": None} for line in path.read_bytes().splitlines()]
-    except ValueError:
-        records = []
-    if len(records) != count:
-        raise InputError(f"{path} is damaged; delete it, and it will be sampled again")
-    return records
-
-
-@contextmanager
-def sampling(config: EvalConfig, source: ModelSource, context: int, world: World) -> Iterator[SavedSampler]:
-    """An engine that holds a stored model, with no trainer."""
-    folder, dtype = Path(config.output_dir).expanduser(), getattr(torch, config.model.dtype)
-    weights = read_weights(source.folder, source.config)
-    files = sorted(
-        (p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in source.folder.iterdir() if p.is_file()
-    )
-    identity = [file for file in files if file[0].endswith((".safetensors", ".distcp", "config.json"))]
-    with (
-        Grader(config.grading) as grader,
-        closing(
-            start_engine(config.rollout, source, dtype, context, world, folder, config.data.stop)
-        ) as engine,
-    ):
-        engine.sleep()
-        hand_over(engine, weights)
-        sampler = Sampler(engine, grader, source.decode, world, config.data.stop)
-        yield SavedSampler(
-            sampler, config.evaluation, config.seed, folder, (identity, str(dtype), config.grading.verifier)
-        )
+        graded = []
+        for prompt, line, futures in zip(batch, lines, pending, strict=True):
+            verdicts = with_lowest_scores([future.result() for future in futures])
+            asked = {"question_id": prompt.problem.id, "gold": prompt.problem.answer, "grader": self.grader}
+            graded.append(line.model_copy(update=asked | _grades(verdicts)))
+        return graded

@@ -5,7 +5,12 @@ from collections.abc import Sequence
 from statistics import NormalDist, fmean, variance
 from typing import NamedTuple
 
-Z = NormalDist().inv_cdf(0.975)
+QUANTILE = 0.975
+"""The upper end of a two-sided 95% interval."""
+Z = NormalDist().inv_cdf(QUANTILE)
+
+type Grades = Sequence[Sequence[bool]]
+"""For each question, whether each of its samples is right."""
 
 
 class Estimate(NamedTuple):
@@ -15,33 +20,48 @@ class Estimate(NamedTuple):
     low: float
     high: float
 
+    def as_metrics(self, name: str) -> dict[str, float]:
+        return {name: self.mean, f"{name}_low": self.low, f"{name}_high": self.high}
 
-def accuracy(grades: Sequence[Sequence[bool]]) -> Estimate:
+
+def accuracy(grades: Grades) -> Estimate:
     """avg@k, with Wilson's interval.
 
     A question's samples are not independent, so they count as the number of independent ones that would leave
     the mean as uncertain as it is. Where the questions do not differ, each counts as one.
     """
     shares = [fmean(question) for question in grades]
-    p, n = fmean(shares), float(len(shares))
-    if len(shares) > 1 and (spread := variance(shares)):
+    p = fmean(shares)
+    n = float(len(shares))
+    spread = variance(shares) if len(shares) > 1 else 0
+    if spread:
         n = min(n * p * (1 - p) / spread, sum(map(len, grades)))
-    centre, half = p + Z**2 / (2 * n), Z * math.sqrt(p * (1 - p) / n + Z**2 / (2 * n) ** 2)
-    return Estimate(p, max(0, (centre - half) / (1 + Z**2 / n)), min(1, (centre + half) / (1 + Z**2 / n)))
+    shrinkage = 1 + Z**2 / n
+    centre = (p + Z**2 / (2 * n)) / shrinkage
+    half_width = Z * math.sqrt(p * (1 - p) / n + Z**2 / (2 * n) ** 2) / shrinkage
+    return Estimate(p, max(0, centre - half_width), min(1, centre + half_width))
 
 
-def difference(first: Sequence[Sequence[bool]], second: Sequence[Sequence[bool]]) -> Estimate:
-    """How much more accurate `first` is on the same questions. Student's interval, to first order in 1/n."""
+def difference(first: Grades, second: Grades) -> Estimate:
+    """How much more accurate `first` is on the same questions, with Student's paired interval."""
+    from scipy.special import stdtrit  # which takes longer to import than a command's help may
+
     gaps = [fmean(a) - fmean(b) for a, b in zip(first, second, strict=True)]
-    if (n := len(gaps)) < 3:
-        return Estimate(fmean(gaps), -1, 1)
-    half = (Z + (Z**3 + Z) / (4 * (n - 2))) * math.sqrt(variance(gaps) / n)
-    return Estimate(fmean(gaps), max(-1, fmean(gaps) - half), min(1, fmean(gaps) + half))
+    mean = fmean(gaps)
+    if len(gaps) < 2:
+        return Estimate(mean, -1, 1)
+    standard_error = math.sqrt(variance(gaps) / len(gaps))
+    half_width = float(stdtrit(len(gaps) - 1, QUANTILE)) * standard_error
+    return Estimate(mean, max(-1, mean - half_width), min(1, mean + half_width))
 
 
-def pass_at(k: int, grades: Sequence[Sequence[bool]]) -> float:
+def pass_at(k: int, grades: Grades) -> float:
     """The chance that k of a question's samples, drawn without replacement, hold a right one."""
-    return fmean(1 - math.comb(len(q) - sum(q), k) / math.comb(len(q), k) for q in grades)
+    chances = []
+    for question in grades:
+        wrong = len(question) - sum(question)
+        chances.append(1 - math.comb(wrong, k) / math.comb(len(question), k))
+    return fmean(chances)
 
 
 def learning_effectiveness(
@@ -54,8 +74,10 @@ def learning_effectiveness(
 
 def suggested_range(gaps: dict[float, Estimate]) -> tuple[float, float] | None:
     """The first η at which right and wrong prefixes clearly differ by half their widest gap, and by 90% of it."""
-    clear = {eta: gap.mean for eta, gap in sorted(gaps.items()) if gap.low > 0}
+    clear = {eta: gap.mean for eta, gap in gaps.items() if gap.low > 0}
     if not clear:
         return None
-    start, end = (min(e for e in clear if clear[e] >= share * max(clear.values())) for share in (0.5, 0.9))
+    widest = max(clear.values())
+    start = min(eta for eta, gap in clear.items() if gap >= 0.5 * widest)
+    end = min(eta for eta, gap in clear.items() if gap >= 0.9 * widest)
     return start, end

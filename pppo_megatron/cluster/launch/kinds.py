@@ -14,7 +14,7 @@ from pppo_megatron.cluster.plan.shapes import Shape, model_config
 from pppo_megatron.cluster.plan.timing import step_seconds
 from pppo_megatron.config import Config, EvalConfig, ProbeConfig, make_config
 from pppo_megatron.errors import InputError
-from pppo_megatron.evaluation.evaluation import Subject
+from pppo_megatron.evaluation.subject import Subject
 from pppo_megatron.model.layout import check_layout
 from pppo_megatron.model.source import model_folder, read_config
 from pppo_megatron.parsing import flatten
