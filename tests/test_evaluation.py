@@ -27,6 +27,7 @@ from pppo_megatron.data.reading import read_problems
 from pppo_megatron.data.settings import DataSettings, FormatSettings
 from pppo_megatron.evaluation.benchmarks import BENCHMARKS
 from pppo_megatron.evaluation.conditions import prompts_digest
+from pppo_megatron.evaluation.contamination import count_trained_questions
 from pppo_megatron.evaluation.probes import translate
 from pppo_megatron.evaluation.results import OTHERS, Evaluation, LockIn, Transfer
 from pppo_megatron.evaluation.sets import read_benchmarks, without_benchmarks
@@ -34,7 +35,11 @@ from pppo_megatron.evaluation.settings import EvaluationSettings
 from pppo_megatron.evaluation.statistics import Estimate, accuracy, difference, pass_at, suggested_range
 from pppo_megatron.model.source import ModelSource
 from pppo_megatron.rewards.settings import GradingSettings
+from pppo_megatron.rewards.verdict import UNFINISHED
 from pppo_megatron.rollout.sampler import Sampler
+from pppo_megatron.training.folder import RunFolder
+from pppo_megatron.training.rollouts import write_rollouts
+from pppo_megatron.types import Group, Output
 
 
 @pytest.fixture
@@ -252,6 +257,18 @@ def test_the_benchmarks_problems_are_found_in_dapo(shared_data):
     held = {name: read(f"{name}.jsonl") for name in ("aime24", "aime25", "amc23", "math500")}
     found = [sum(loose_key(p.question) in keys for p in problems) for problems in held.values()]
     assert found == [0, 0, 8, 8]
+
+
+@pytest.mark.slow
+def test_a_run_on_all_of_dapo_has_trained_on_the_questions_that_would_be_dropped(shared_data, tmp_path):
+    def prompts(name):
+        return [Prompt(p, [1]) for p in read_problems(DataSettings(train=str(shared_data / "sets" / name)))]
+
+    run, output = RunFolder(tmp_path), Output([1], 1, verdict=UNFINISHED)
+    write_rollouts(run.rollouts_of(1), [Group(p, [output], 1) for p in prompts("dapo_math_17k.parquet")], 0)
+    held = {name: prompts(f"{name}.jsonl") for name in ("aime24", "amc23", "math500")}
+    counts = count_trained_questions(held | {"unnamed": held["amc23"]}, run, 1, str)
+    assert counts == {"aime24": 0, "amc23": 25, "math500": 12, "unnamed": 8}
 
 
 def test_the_probe_finds_the_planted_lock_in(toy, tmp_path, capsys):

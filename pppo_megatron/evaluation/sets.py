@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pppo_megatron.data.overlap import known_keys, loose_key, question_key, rewording_keys  # noqa: F401
+from pppo_megatron.data.overlap import known_keys, question_key, rewording_keys
 from pppo_megatron.data.problem import Problem, Prompt
 from pppo_megatron.data.prompts import build_prompts
 from pppo_megatron.data.reading import read_problems
