@@ -6,18 +6,17 @@ import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from test_train import lines
 
 from pppo_megatron.cli import main
 from pppo_megatron.config import load_config
 from pppo_megatron.evaluation.benchmarks import BENCHMARKS
 from pppo_megatron.evaluation.results import Evaluation
-from pppo_megatron.report.charts import BOTTOM, LEFT, RIGHT, TOP, line_chart
+from pppo_megatron.report.charts import line_chart
 from pppo_megatron.training.folder import RunFolder
 
 # Table 1's accuracies; then Table 2's AAI, POT and LE.
@@ -53,7 +52,7 @@ MARKUP = "</pre><script>document.title='ran'</script><img/src=x>&amp;"
 def write_run(folder, overrides, rows):
     run = RunFolder(folder)
     folder.mkdir()
-    run.begin(load_config("quickstart", overrides), 0)
+    run.write_settings(load_config("quickstart", overrides))
     usual = {
         "eta": 0.15,
         "output_tokens": 640,
@@ -67,11 +66,18 @@ def write_run(folder, overrides, rows):
     return str(folder)
 
 
-def write_evaluations(folder, model, accuracies):
+def write_evaluations(folder, model, accuracies, **changes):
+    shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     for name, value in zip(BENCHMARKS, accuracies, strict=False):
-        shared = {"questions": 30, "sample_files": [], "samples": 32, "cap": 32768, "short_cap": 10240}
-        others = {"accuracy": (1, 1, 1), "pass_at": {32: 1}, "mean_length": 7000, "truncation_rate": 0}
+        shared = {
+            "questions": 30,
+            "sample_files": [],
+            "samples": 32,
+            "cap": 32768,
+            "short_cap": 10240,
+        } | changes
+        others = {"accuracy": (1, 1, 1), "pass_at": {4: 1, 32: 1}, "mean_length": 7000, "truncation_rate": 0}
         Evaluation(model=model, benchmark=name, short_accuracy=(value / 100, 0, 1), **shared, **others).save(
             folder
         )
@@ -95,12 +101,18 @@ def test_the_papers_table_1_gives_its_table_2(tmp_path):
         for name, figures in list(methods.items())[1:]:
             folder, step = tmp_path / f"{size}-{name}", {"step": 1, "optimized_share": figures[6] / 100}
             folders.append(write_run(folder, [f"model.path={size}", f"algorithm.name={name}"], [step]))
-            write_evaluations(folder / "eval", str(folder), figures)
+            write_evaluations(folder / "eval", str(folder), figures, step=1)
             want += figures[5:]
     tables = report(folders, tmp_path)
     got = [float(row[column]) for row in tables["Training"] for column in ("AAI", "POT", "LE")]
     assert got == pytest.approx(want, abs=0.1) and got[12:15] == [10.50, 29.19, 35.98]
-    assert list(tables["Accuracy"][6].values()) == ["4B", "untrained", *map(str, PAPER["4B"][None]), "56.98"]
+    assert list(tables["Accuracy"][6].values()) == [
+        "–",
+        "4B",
+        "untrained",
+        *map(str, PAPER["4B"][None]),
+        "56.98",
+    ]
 
 
 def test_seeds_are_pooled_and_arms_are_compared_at_equal_tokens(tmp_path):
@@ -130,13 +142,47 @@ def test_only_results_are_read_and_only_reports_are_replaced(tmp_path, capsys):
     assert (tmp_path / "report.md").read_text() == "mine" and not (tmp_path / "report.html").exists()
 
 
-@given(st.lists(st.tuples(st.integers(0, 10**6), st.floats(0, 100)), min_size=1, max_size=9))
-def test_every_point_lies_inside_its_chart(points):
-    line = ElementTree.fromstring(line_chart("name", MARKUP, "x", {MARKUP: points}).svg()).find(
-        "*[@fill='none']"
-    )
-    places = [tuple(map(float, pair.split(","))) for pair in line.get("d").split("M")[1].split()]
-    assert len(places) > len(points) and all(LEFT <= x <= RIGHT and TOP <= y <= BOTTOM for x, y in places)
+def test_an_evaluation_of_an_earlier_step_or_of_another_kind_is_never_the_result(tmp_path):
+    lines = [
+        {"step": 0, "validation_accuracy": 0.3},
+        {"step": 40, "validation_accuracy": 0.566, "optimized_share": 1},
+    ]
+    runs = [write_run(tmp_path / name, [f"seed={seed}"], lines) for seed, name in enumerate("ab")]
+    for run in runs:
+        write_evaluations(Path(run, "eval"), run, [42.5], step=4)
+    tables = report([*runs, Path(runs[0], "eval")], tmp_path)
+    assert tables["Accuracy"][-1]["Validation"] == "56.60" and "AIME'24" not in tables["Accuracy"][-1]
+    assert len(tables["Evaluations"]) == 2
+
+    write_evaluations(Path(runs[0], "eval"), runs[0], [60], step=40)
+    write_evaluations(Path(runs[1], "eval"), runs[1], [100], step=40, questions=2)
+    assert "AIME'24" not in report(runs, tmp_path)["Accuracy"][-1]
+    untrained = write_evaluations(tmp_path / "base", "runs/toy-task/model", [0], samples=4)
+    tables = report([runs[0], untrained], tmp_path)
+    assert [row["AIME'24"] for row in tables["Accuracy"]] == ["60.00"] and "AAI" not in tables["Training"][0]
+
+
+@pytest.mark.parametrize(("seconds_after_the_last_step", "shown"), [(60, True), (-60, False)])
+def test_an_evaluation_of_format_1_counts_only_if_no_step_followed_it(
+    tmp_path, seconds_after_the_last_step, shown
+):
+    run = shutil.copytree(Path(__file__).parent / "data/format-1/run", tmp_path / "run")
+    shutil.rmtree(run / "evaluations")
+    when = (run / "rollouts/step-000002.jsonl").stat().st_mtime + seconds_after_the_last_step
+    os.utime(run / "eval/benchmark.eval.json", (when, when))
+    tables = report([run], tmp_path)
+    assert ("benchmark" in tables["Accuracy"][-1]) == shown and len(tables["Evaluations"]) == 1
+
+
+def test_a_chart_keeps_its_labels_as_text_and_grows_to_hold_them():
+    def drawn(count):
+        series = {f"_{number} $x^$ {MARKUP}": [[(0, 1), (9, 2)], [(0, 2), (5, 3)]] for number in range(count)}
+        return ElementTree.fromstring(line_chart("name", "title", "step", series).svg)
+
+    one, ten = drawn(1), drawn(10)
+    assert "".join(ten.itertext()).count("$x^$") == "".join(ten.itertext()).count("<img/src=x>") == 10
+    assert not any(element.tag.endswith(("script", "img")) for element in ten.iter())
+    assert float(ten.get("height").removesuffix("pt")) > float(one.get("height").removesuffix("pt")) + 90
 
 
 class Page(HTMLParser):
@@ -180,9 +226,22 @@ def test_a_browser_shows_the_page_and_model_text_stays_text(small_run, tmp_path)
     )
     page = Page(dom.stdout.decode())
     assert not {"script", "img", "link"} & set(page.tags) and "<title>PPPO report" in dom.stdout.decode()
-    assert (page.tags.count("svg"), page.tags.count("details"), page.tags.count("pre")) == (6, 3, 3 * 9)
+    assert (page.tags.count("details"), page.tags.count("pre")) == (1 + 3, 3 * (1 + 2 * 8))
+    for chart in (
+        "reward",
+        "by-step",
+        "entropy",
+        "gradient",
+        "length",
+        "truncation",
+        "gap",
+        "lock-in",
+        "time",
+    ):
+        assert (tmp_path / f"report/{chart}.svg").exists()
+    assert page.tags.count("svg") == len(list(tmp_path.glob("report/*.svg")))
     assert page.text.count(MARKUP) >= 3 * 9 + 1
-    shown = {len(marks.replace("○", "")) for marks in re.findall("[●○]{9}", page.text)}
+    shown = {marks.count("●") for marks in re.findall("[●○]{8}", page.text)}
     assert len(shown) > 1 and shown <= {
-        r["reward"] for r in lines(tmp_path / "run/rollouts/step-000002.jsonl")
+        r["reward"] - r["score"] for r in lines(tmp_path / "run/rollouts/step-000002.jsonl")
     }

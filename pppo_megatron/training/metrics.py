@@ -21,6 +21,7 @@ def rollout_metrics(groups: list[Group], graded: bool) -> dict[str, float]:
         # The mean of −log p over sampled tokens estimates the policy's entropy, with no pass over the logits.
         "entropy": -sum(sum(output.log_probs or ()) for output in outputs) / tokens,
         "output_tokens": tokens,
+        "output_length": tokens / len(outputs),
         "prefix_tokens": sum(output.prefix_length for output in outputs),
         "decoded_tokens": sum(output.decoded_tokens for output in outputs),
         "exhausted_answers": sum(response.verdict.exhausted for response in responses),
