@@ -40,9 +40,7 @@ class Chart:
     svg: str
 
 
-def line_chart(
-    name: str, title: str, x_label: str, series: dict[str, list[Points]], log: bool = False
-) -> Chart:
+def line_chart(name: str, title: str, x_label: str, series: dict[str, list[Points]]) -> Chart:
     """For each label, the mean of its curves, in a band from their lowest value to their highest.
 
     A series keeps its colour from chart to chart, if those without points are passed too.
@@ -60,16 +58,14 @@ def line_chart(
             labels.append(_wrapped(label))
             if len(curves) > 1:
                 axes.fill_between(x, values.min(axis=0), values.max(axis=0), color=colour, alpha=0.18, lw=0)
-        if log:
-            axes.set_yscale("log")
-            axes.yaxis.set_major_formatter("{x:g}")
-            axes.yaxis.set_minor_formatter("")
+        if axes.dataLim.ymin >= 0 > axes.get_ylim()[0]:
+            axes.set_ylim(bottom=0)
         if x_label == "step":
             axes.locator_params(axis="x", integer=True)
         axes.set(title=_wrapped(title), xlabel=x_label)
         axes.grid(axis="y")
         axes.legend(
-            lines, labels, loc="upper left", bbox_to_anchor=(0, -0.18), frameon=False, borderaxespad=0
+            lines, labels, loc="upper left", bbox_to_anchor=(0, -0.24), frameon=False, borderaxespad=0
         )
         return _finished(name, axes)
 

@@ -14,7 +14,6 @@ class Curve(NamedTuple):
     key: str
     """In `metrics.jsonl`."""
     scale: float = 1
-    log: bool = False
 
 
 TRAINING_CURVES = (
@@ -29,15 +28,15 @@ TRAINING_CURVES = (
     Curve("entropy", "Entropy, nats a token", "entropy"),
     Curve("gradient", "Gradient norm", "grad_norm"),
     Curve("kl", "KL to the starting model", "kl"),
-    Curve("gap", "Log-prob gap between trainer and engine, nats", "log_prob_gap", log=True),
+    Curve("gap", "Log-prob gap between trainer and engine, nats", "log_prob_gap"),
 )
 PHASES = ("sample", "train", "sync", "validation", "evaluation", "save")
 
 
 def run_charts(arms: list[Arm], columns: list[Column]) -> Iterator[Chart]:
-    for name, title, x_label, series, log in _line_charts(arms):
+    for name, title, x_label, series in _line_charts(arms):
         if any(curve for curves in series.values() for curve in curves):
-            yield line_chart(name, title, x_label, series, log)
+            yield line_chart(name, title, x_label, series)
     labels = [arm.label for arm in arms]
     seconds = {}
     for phase in PHASES:
@@ -52,7 +51,7 @@ def run_charts(arms: list[Arm], columns: list[Column]) -> Iterator[Chart]:
     )
 
 
-def _line_charts(arms: list[Arm]) -> Iterator[tuple[str, str, str, dict[str, list[Points]], bool]]:
+def _line_charts(arms: list[Arm]) -> Iterator[tuple[str, str, str, dict[str, list[Points]]]]:
     """The arguments of `line_chart` for every chart that these runs might have."""
 
     def series(key: str, scale: float, by: str = "step", smooth: bool = False) -> dict[str, list[Points]]:
@@ -64,14 +63,14 @@ def _line_charts(arms: list[Arm]) -> Iterator[tuple[str, str, str, dict[str, lis
         return {arm.label: [points(run) for run in arm.runs] for arm in arms}
 
     title = "Validation accuracy, %"
-    yield "by-step", title, "step", series("validation_accuracy", 100), False
+    yield "by-step", title, "step", series("validation_accuracy", 100)
     by_tokens = series("validation_accuracy", 100, by="decoded_tokens")
-    yield "by-tokens", title, "decoded tokens, millions", by_tokens, False
+    yield "by-tokens", title, "decoded tokens, millions", by_tokens
     if any(run.config.grading.user_verifier for arm in arms for run in arm.runs):
-        yield "score", "Validation score", "step", series("validation_score", 1), False
+        yield "score", "Validation score", "step", series("validation_score", 1)
     for curve in TRAINING_CURVES:
-        yield curve.name, curve.title, "step", series(curve.key, curve.scale, smooth=True), curve.log
+        yield curve.name, curve.title, "step", series(curve.key, curve.scale, smooth=True)
     etas = series("eta", 100)
     for label, curves in etas.items():  # a method that cuts nothing has an η of 100%
         etas[label] = [curve for curve in curves if any(eta < 100 for _, eta in curve)]
-    yield "eta", "η, %", "step", etas, False
+    yield "eta", "η, %", "step", etas

@@ -199,6 +199,11 @@ class Arm:
 
     @property
     def names(self) -> str:
+        """Such as `grpo/{seed-0, seed-1}`."""
+        paths = [Path(run.name) for run in self.runs]
+        parent = paths[0].parent
+        if len(paths) > 1 and parent.name and all(path.parent == parent for path in paths):
+            return f"{parent}/{{{', '.join(path.name for path in paths)}}}"
         return ", ".join(run.name for run in self.runs)
 
     @property
