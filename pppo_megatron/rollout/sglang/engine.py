@@ -1,6 +1,7 @@
 """The engine protocol on a fleet of SGLang servers, which the leading rank drives."""
 
 import asyncio
+import atexit
 import gc
 import logging
 import os
@@ -241,6 +242,7 @@ class SglangEngine:
 def prepare_process(settings: SglangSettings, host: str, cuda: bool) -> None:
     """Set what this process needs to drive a fleet, and refuse an allocator that the route cannot work with."""
     gc.freeze()  # or each full collection would walk all that is imported
+    atexit.register(gc.unfreeze)  # or Triton's bindings report all that is frozen as leaked
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each request in flight holds a socket
     if settings.route == "broadcast":
