@@ -159,7 +159,7 @@ def peak_memory(command):
                 Path(f"/proc/{p.pid}/smaps_rollup").read_text() for p in [process, *process.children(True)]
             )
             peak = max(peak, 1024 * sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", text))))
-        time.sleep(0.02)
+        time.sleep(0.05)
     assert process.returncode == 0
     return peak
 

@@ -12,6 +12,7 @@ CUDA_BYTES = 2 * GIB
 
 OPTIMIZER_ITEM = 12  # a checkpoint holds each parameter's float32 master copy and its two moments
 SAVE_COPIES = 3  # of that state, while Megatron gathers and writes it; measured on a CPU
+CPU_SAVE_COPIES = 5  # a trainer on the CPU also keeps the memory that it frees meanwhile
 ID_BYTES = 6  # a token id as JSON
 
 
@@ -43,9 +44,10 @@ def host_memory(plan: Footprint, gpus: bool = True) -> dict[str, float]:
     # The first data-parallel rank gathers its whole slice of the optimizer to save it. Every rank reads one to resume.
     optimizer_slice = OPTIMIZER_ITEM * parts["weights"] / plan.item
     savers = sum(rank // parallel.tensor % parallel.copies(0) == 0 for rank in range(ranks))
+    copies = SAVE_COPIES if gpus else CPU_SAVE_COPIES
     return {
         "a step": between_updates + during_update,
-        "a save": between_updates + savers * SAVE_COPIES * optimizer_slice,
+        "a save": between_updates + savers * copies * optimizer_slice,
         "a resume": between_updates + ranks * optimizer_slice,
     }
 
