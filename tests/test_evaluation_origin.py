@@ -13,9 +13,11 @@ from pppo_megatron import InputError
 from pppo_megatron.cli import main
 from pppo_megatron.config import EvalConfig
 from pppo_megatron.evaluation.configuration import load_eval_config
+from pppo_megatron.evaluation.evaluation import evaluate_model
 from pppo_megatron.evaluation.origin import find_origin
 from pppo_megatron.evaluation.results import OTHERS, Evaluation
 from pppo_megatron.model import source
+from pppo_megatron.ranks import run_ranks
 from pppo_megatron.rollout.sampler import Sampler
 from pppo_megatron.training.folder import RunFolder
 from pppo_megatron.training.provenance import Provenance
@@ -195,6 +197,16 @@ def test_format_1_models_keep_their_runs_settings(old):
     respelt = (old / "problems.jsonl").read_text().replace(" ?", " ? ?")
     Path("respelt.jsonl").write_text(respelt)
     assert evaluated(run / "hf", "respelt.jsonl", "evaluation.samples=1").trained_questions == 6
+
+
+@pytest.mark.slow
+def test_two_ranks_sample_and_grade_again_as_one_does(old):
+    overrides = {"evaluation.benchmarks": [old / "benchmark.jsonl"], "evaluation.samples": 4}
+    config = settings(old / "run/hf-best", **overrides, **{"evaluation.max_response_tokens": 24})
+    (then,) = Evaluation.all_in(old / "run/eval")
+    for _ in range(2):
+        (result,) = run_ranks(lambda: 2, evaluate_model, config)
+        assert (result.step, result.accuracy) == (2, pytest.approx(then.accuracy))
 
 
 def test_format_1_results_still_load_and_a_quick_one_leaves_them(old):

@@ -82,8 +82,6 @@ class Subject:
         _announce(self.origin, self.step, grader)
         with ExitStack() as stack:
             self.world.lead(lambda: stack.enter_context(RunFolder(folder).locked()))
-            # Taken together, before the engine starts: a live run may replace or prune this folder.
-            weights = read_weights(source.folder, source.config)
             files = self.world.lead(lambda: (_weight_files(source.folder), source.facts))
             digest = self.world.lead(lambda: weights_fingerprint(source.folder, source.config))
 
@@ -94,7 +92,7 @@ class Subject:
             )
             stack.enter_context(closing(engine))
             engine.sleep()
-            hand_over(engine, weights)
+            hand_over(engine, read_weights(source.folder, source.config))
             producer = Producer(
                 model=self.name,
                 step=self.step,
