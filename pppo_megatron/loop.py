@@ -1,8 +1,12 @@
-"""Algorithm 1, for PPPO and for any other method."""
+"""Algorithm 1, for PPPO and for any other method.
+
+Every rank runs this loop. A step's groups are on the leader alone: on the other ranks their list is empty.
+"""
 
 import logging
 import math
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import count
 from typing import Any
@@ -14,6 +18,7 @@ from pppo_megatron.data.splits import draw
 from pppo_megatron.errors import Interrupted, NoProgress, RunError
 from pppo_megatron.interrupts import deferred_signals
 from pppo_megatron.measuring import measure
+from pppo_megatron.methods import Method
 from pppo_megatron.ranks import local_ranks, run_ranks
 from pppo_megatron.rollout.engine import Sampling
 from pppo_megatron.rollout.sampler import Plan, stream_seed
@@ -45,22 +50,24 @@ def train(world: World, config: Config) -> None:
 
 def loop(run: Run) -> None:
     evaluate(run)  # the untrained model, or a step whose validation was interrupted
-    run.save()
+    run.begin_saving()
     longest_step = 0.0
     while run.progress.step < run.config.steps:
         started = time.time()
         with run.clock("step"):
             groups, figures = sample(run)
+            run.finish_saving()
             groups = score(run, groups)
             figures |= update(run, groups)
             sync(run)
         advance(run, groups, figures)
         evaluate(run)
         stop_if_stalled(run)
-        run.save()
+        run.begin_saving()
         longest_step = max(longest_step, time.time() - started)
         if out_of_time(run, longest_step):
             return stop_early(run, "as the deadline is near")
+    run.finish_saving()
 
 
 def sample(run: Run) -> tuple[list[Group], dict[str, Any]]:
@@ -87,9 +94,22 @@ def sample(run: Run) -> tuple[list[Group], dict[str, Any]]:
 
     run.policy.engine.take_metrics()  # those of a validation
     with run.clock("sample"):
-        groups = method.collect(sample_questions, config.rollout.questions_per_step)
+        groups = _collect(method, sample_questions, config.rollout.questions_per_step, run.world)
     progress.position = position  # only now, so that an interrupted step draws the same questions again
     return groups, {"eta": progress.schedule.eta} | run.policy.engine.take_metrics()
+
+
+def _collect(
+    method: Method, sample_questions: Callable[[int], list[Group]], questions: int, world: World
+) -> list[Group]:
+    """The leader's method decides how many questions each round draws, and the other ranks follow it."""
+    if not world.leads:
+        while (asked := world.broadcast(None)) is not None:
+            sample_questions(asked)
+        return []
+    groups = method.collect(lambda asked: sample_questions(world.broadcast(asked)), questions)
+    world.broadcast(None)
+    return groups
 
 
 def score(run: Run, groups: list[Group]) -> list[Group]:
@@ -131,7 +151,9 @@ def advance(run: Run, groups: list[Group], figures: dict[str, Any]) -> None:
         progress.idle_steps += 1
         if not math.isfinite(figures["grad_norm"]):
             progress.nonfinite_steps += 1
-    line = figures | rollout_metrics(groups, run.inputs.graded) | run.method.metrics(groups)
+    line = run.world.lead(
+        lambda: figures | rollout_metrics(groups, run.inputs.graded) | run.method.metrics(groups)
+    )
     if changed := {c.key: c.after for c in progress.changes if c.step == progress.step}:
         line["changed_settings"] = changed
     progress.unfinished_line = line
@@ -172,13 +194,15 @@ def out_of_time(run: Run, longest_step: float) -> bool:
     deadline = run.config.deadline
     if deadline is None or run.progress.step == run.config.steps:
         return False
-    return run.world.broadcast(time.time() + 3 * longest_step > deadline)
+    needed = 3 * (longest_step + run.saver.longest_seconds)
+    return run.world.broadcast(time.time() + needed > deadline)
 
 
 def stop_early(run: Run, reason: str) -> None:
     """Save the last finished step. This needs neither the engine nor the grader, which may be gone."""
-    run.policy.stop_sampling()
+    run.policy.close()
     if run.progress.unfinished_line:  # a resume replaces it with the whole line
         run.record(run.progress.unfinished_line)
-    run.save(stopping=True)
+    run.begin_saving(stopping=True)
+    run.finish_saving()
     log.info("stopping after step %d, %s; run again to go on", run.progress.step, reason)

@@ -99,11 +99,6 @@ class Policy:
         yield self.trainer
         self.sync(self._version)
 
-    def stop_sampling(self) -> None:
-        """End the engine, whatever it is doing, and give the devices to the trainer for good."""
-        self.close()
-        self._restore()
-
     def close(self) -> None:
         if hasattr(self, "engine"):
             self.engine.close()
@@ -168,7 +163,7 @@ class Policy:
         if error:
             return error
         with self.trainer_at_hand() as trainer:
-            scores = trainer.passes.score(rows)
+            scores = self.world.broadcast(trainer.passes.score(rows))
         limit = self.config.rollout.max_log_prob_gap
         if self.config.model.dtype == "float32" and self.rollout.kv_dtype == "auto":
             limit = min(limit, FLOAT32_GAP)

@@ -49,14 +49,16 @@ class Run:
         )
         self.policy.start(self.progress.step, start.reference, self.inputs.train[0].ids)
         self.sampler = Sampler(self.policy.engine, grader, self.source.decode, world, self.config.data.stop)
-        self._saver = Saver(self.config, self.folder, self.source, start.provenance, world)
+        self.saver = stack.enter_context(
+            Saver(self.config, self.folder, self.source, start.provenance, world)
+        )
 
         line_is_logged = self.progress.unfinished_line is None
         world.lead(lambda: self.folder.write_settings(self.config))
         world.lead(lambda: self.folder.rewind(self.progress.step, line_is_logged))
         if start.keeps_reference:
             with self.policy.trainer_at_hand() as trainer:
-                self._saver.save(trainer, self.progress, [self.folder.reference])
+                self.saver.save_reference(trainer, self.progress)
         first_step = self.progress.step + 1 if line_is_logged else self.progress.step
         self._monitor = (
             Monitor(self.config, self.folder, self.source, first_step, stack) if world.leads else None
@@ -71,11 +73,15 @@ class Run:
         if self._monitor:
             self._monitor.record({"step": self.progress.step} | metrics | self.clock.take())
 
-    def save(self, stopping: bool = False) -> None:
-        """Whatever is due at this step and is not there yet. A run that is `stopping` is due a checkpoint."""
-        if folders := self._saver.due(self.progress, stopping):
-            with self.clock("save"), self.policy.trainer_at_hand() as trainer:
-                self._saver.save(trainer, self.progress, folders)
+    def begin_saving(self, stopping: bool = False) -> None:
+        """Write what is due at this step, while the engine samples. A run that is `stopping` is due a checkpoint."""
+        with self.clock("save"):
+            self.saver.begin(self.policy.trainer, self.progress, stopping)
+
+    def finish_saving(self) -> None:
+        """Wait for a save in flight, which is reading the trainer's state."""
+        with self.clock("save"):
+            self.saver.wait()
 
     def _claim_the_folder(self, config: Config, grader: Grader, stack: ExitStack) -> Start:
         """The folder is made and locked only once the inputs have passed."""

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 
 from pppo_megatron.errors import InputError, RunError
+
+CONTROL_TIMEOUT = timedelta(days=2)
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,21 @@ class World:
             dist.broadcast_object_list(box, 0, self.control)
         return box[0]
 
+    def gather_on_leader[T](self, value: T) -> list[T]:
+        """Every rank's value on the leader, and nothing on the others. No value is padded to another's size."""
+        if not self.leads:
+            dist.send_object_list([value], 0, self.control)
+            return []
+        return [value, *(self._receive(rank) for rank in range(1, self.size))]
+
+    def scatter[T](self, values: list[T]) -> T:
+        """This rank's own of the leader's `values`, which has one for each rank. The other ranks' are not read."""
+        if not self.leads:
+            return self._receive(0)
+        for rank in range(1, self.size):
+            dist.send_object_list([values[rank]], rank, self.control)
+        return values[0]
+
     def lead[T](self, work: Callable[[], T]) -> T:
         """Do `work` on the leader alone. Its result, or its refusal, reaches every rank."""
         outcome: Any = None
@@ -60,6 +77,15 @@ class World:
         """Wait until every rank is here."""
         if self.size > 1:
             dist.barrier(self.control)
+
+    def for_another_thread(self) -> "World":
+        """The same ranks with a group of their own, as two threads' messages must not mix. All ranks call this."""
+        return replace(self, control=dist.new_group(backend="gloo", timeout=CONTROL_TIMEOUT))
+
+    def _receive(self, rank: int) -> Any:
+        box = [None]
+        dist.recv_object_list(box, rank, self.control)
+        return box[0]
 
 
 def started_as_rank() -> bool:
@@ -116,7 +142,7 @@ def joined_world() -> Iterator[World]:
             dist.init_process_group(backend, env.get("PPPO_RENDEZVOUS"), patience, world_size=size, rank=rank)
         except dist.DistError as error:  # such as a port in use
             raise RunError(f"the ranks cannot meet: {str(error).splitlines()[0]}") from error
-    control: Any = dist.new_group(backend="gloo", timeout=timedelta(days=2))
+    control: Any = dist.new_group(backend="gloo", timeout=CONTROL_TIMEOUT)
     try:
         yield World(device, rank, size, int(env.get("LOCAL_RANK", 0)), local_size, control)
     except BaseException:

@@ -103,7 +103,7 @@ def check_gradients(world, layout, model, settings, one_row=False):
 
 @torch.no_grad()
 def check_scores(trainer, policy, rows):
-    for row, scores in zip(rows, trainer.passes.score(rows), strict=True):
+    for row, scores in zip(rows, trainer.world.broadcast(trainer.passes.score(rows)), strict=True):
         logits = policy(torch.tensor([row.prompt + row.tokens])).logits[0, len(row.prompt) - 1 : -1]
         log_p = (logits / TEMPERATURE).log_softmax(-1)
         uniform = torch.full_like(log_p, 1 / VOCAB)

@@ -1,5 +1,6 @@
 """Trainer and engine lend each other the device's memory."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -21,13 +22,28 @@ class Offload:
         self._copies: list[tuple[Tensor, Tensor]] = []
         if keep:
             self._copies = list(_with_host_memory([_all_bytes(tensor) for tensor in owners.values()]))
+        self._pieces: dict[torch.UntypedStorage, list[Tensor]] = defaultdict(list)
+        """Each storage's bytes on the host, in order."""
         for on_device, on_host in self._copies:
             on_host.copy_(on_device, non_blocking=True)
+            self._pieces[on_device.untyped_storage()].append(on_host)
         if any(on_device.is_cuda for on_device, _ in self._copies):
             torch.cuda.synchronize()  # another process may take the memory as soon as it is free
         for storage in owners:
             storage.resize_(0)
         torch.cuda.empty_cache()
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """The values of a contiguous tensor: a copy on the host while its storage is offloaded, otherwise itself."""
+        pieces = self._pieces.get(tensor.untyped_storage())
+        if not pieces:
+            return tensor
+        start = tensor.storage_offset() * tensor.itemsize
+        parts = []
+        for piece in pieces:
+            parts.append(piece[max(start, 0) : max(start + tensor.nbytes, 0)])
+            start -= len(piece)
+        return torch.cat(parts).view(tensor.dtype).view(tensor.shape)
 
     def restore(self) -> None:
         """Give the tensors their memory back, with their values if those were kept."""
@@ -36,6 +52,7 @@ class Offload:
         for on_device, on_host in self._copies:
             on_device.copy_(on_host, non_blocking=True)
         self._copies = []  # torch keeps the pinned blocks for the next offload
+        self._pieces = {}
 
 
 def _all_bytes(tensor: Tensor) -> Tensor:

@@ -8,10 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from tqdm import tqdm
 
+from pppo_megatron.arrays import with_arrays, with_lists
 from pppo_megatron.data.problem import Prompt
 from pppo_megatron.errors import RunError
 from pppo_megatron.interrupts import unless_interrupted
@@ -56,21 +58,23 @@ class Sampler:
     """The stop strings with which the engine was started."""
 
     def sample(self, prompts: list[Prompt], plan: Plan, seed: int, label: str = "sampling") -> list[Group]:
-        """One graded group for each prompt, in order, on every rank. `label` names the progress bar."""
+        """One graded group for each prompt, in order, on the leader. Other ranks get none.
+
+        `label` names the progress bar.
+        """
         mine = {number: prompts[number] for number in self.engine.share(len(prompts))}
         with tqdm(desc=label, total=0, leave=False, disable=None if self.world.leads else True) as bar:
             rollout = _Rollout(self, plan, mine, bar)
-            groups = self._from_all_ranks(lambda: rollout.sample_outputs(seed))
+            groups = self._on_leader(lambda: rollout.sample_outputs(seed), prompts, plan)
             if plan.allot:
-                counts = plan.allot(groups)
-                groups = self._from_all_ranks(lambda: rollout.sample_continuations(counts))
+                counts = self.world.lead(partial(plan.allot, groups))
+                groups = self._on_leader(lambda: rollout.sample_continuations(counts), prompts, plan)
         return groups
 
     def grade(self, prompt: Prompt, response: list[int], truncated: bool) -> Future[Verdict]:
         """Begin to grade a response: all the tokens after the prompt, with the end token if it has one."""
-        if (
-            not prompt.problem.answer and self.grader.needs_gold
-        ):  # a method that needs no grades may do without
+        # A method that needs no grades may train on problems without an answer.
+        if not prompt.problem.answer and self.grader.needs_gold:
             return _settled(Verdict(0.0, correct=False))
         if truncated and not self.grader.reads_unfinished:
             return _settled(UNFINISHED)
@@ -87,11 +91,19 @@ class Sampler:
                 return opening + whole[: min(ends)]
         return opening + self.decode(response[:-1])
 
-    def _from_all_ranks(self, work: Callable[[], dict[int, Group]]) -> list[Group]:
-        groups: dict[int, Group] = {}
-        for share in self.world.gather(unless_interrupted(work, self.world)):
-            groups.update(share)
-        return [groups[number] for number in sorted(groups)]
+    def _on_leader(
+        self, work: Callable[[], dict[int, list[Output]]], prompts: list[Prompt], plan: Plan
+    ) -> list[Group]:
+        """Do each rank's `work`, which gives outputs by their question's number, and bring them to the leader."""
+        outputs = unless_interrupted(work, self.world)
+        to_send = {}
+        if not self.world.leads:
+            to_send = {number: list(map(with_arrays, own)) for number, own in outputs.items()}
+        for share in self.world.gather_on_leader(to_send):
+            outputs |= {number: list(map(with_lists, theirs)) for number, theirs in share.items()}
+        if not self.world.leads:
+            return []
+        return [Group(prompt, outputs[number], plan.max_tokens) for number, prompt in enumerate(prompts)]
 
 
 def _settled(verdict: Verdict) -> Future[Verdict]:
@@ -124,7 +136,7 @@ class _Rollout:
         self.continuations: dict[Sample, dict[int, _Pending[Continuation]]] = defaultdict(dict)
         self.unanswered = 0
 
-    def sample_outputs(self, seed: int) -> dict[int, Group]:
+    def sample_outputs(self, seed: int) -> dict[int, list[Output]]:
         """Unless the plan allots them, continuations too: they are sent the moment their parent ends."""
         plan = self.plan
         # Longest expected work first. Before a question is answered, its length is the only sign of that.
@@ -144,7 +156,7 @@ class _Rollout:
         self.bar.reset(self.unanswered * samples_an_output)
         return self._finish()
 
-    def sample_continuations(self, counts: list[int]) -> dict[int, Group]:
+    def sample_continuations(self, counts: list[int]) -> dict[int, list[Output]]:
         """`counts` has one entry for each of the call's prompts."""
         for parent in self.outputs:
             self._continue(parent, counts[self.question_of[parent.request]])
@@ -155,7 +167,7 @@ class _Rollout:
         self.engine.submit(request)
         self.unanswered += request.n
 
-    def _finish(self) -> dict[int, Group]:
+    def _finish(self) -> dict[int, list[Output]]:
         """Take samples from the engine until none is left, then wait for their grades."""
         while self.unanswered:
             samples = self.engine.poll()
@@ -166,7 +178,7 @@ class _Rollout:
                     self._take_output(sample)
             self.unanswered -= len(samples)
             self.bar.update(len(samples))
-        return {number: self._group(number) for number in self.prompts}
+        return {number: self._graded(number) for number in self.prompts}
 
     def _take_output(self, sample: Sample) -> None:
         output = Output(
@@ -226,8 +238,8 @@ class _Rollout:
         response = sample.request.ids[len(prompt.ids) :] + sample.tokens
         return self.sampler.grade(prompt, response, sample.truncated)
 
-    def _group(self, number: int) -> Group:
-        """Waits for the question's grades."""
+    def _graded(self, number: int) -> list[Output]:
+        """A question's outputs. Waits for their grades."""
         families = []
         for _, sample in sorted(self.samples[number].items()):
             continuations = [pending for _, pending in sorted(self.continuations[sample].items())]
@@ -241,4 +253,4 @@ class _Rollout:
             own = next(verdicts)
             endings = [replace(pending.response, verdict=next(verdicts)) for pending in continuations]
             outputs.append(replace(output.response, verdict=own, continuations=endings))
-        return Group(self.prompts[number], outputs, self.plan.max_tokens)
+        return outputs

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -12,6 +12,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import get_attr_wrapped_model
 from torch import Tensor
 
+from pppo_megatron.arrays import with_arrays, with_lists
 from pppo_megatron.kernels.fused_head import FusedHead
 from pppo_megatron.methods.objective import Objective
 from pppo_megatron.model.backends import row_kernel, uses_transformer_engine
@@ -22,9 +23,18 @@ from pppo_megatron.types import Row, Scores
 from pppo_megatron.world import World
 
 
+class _Share(NamedTuple):
+    """The work of the ranks that hold one copy of the model."""
+
+    batches: list[list[list[int]]]
+    """Micro-batches. Each is a list of sequences, and each sequence a list of row numbers."""
+    rows: dict[int, Row]
+    """By number, in the order of `batches`."""
+
+
 @dataclass
 class Passes:
-    """Every rank passes the same rows, works on its share, and gets the whole result."""
+    """All ranks call these together. Only the leader's rows are read: it sends each rank the share that it works on."""
 
     model: Any
     settings: ModelSettings
@@ -38,27 +48,30 @@ class Passes:
         # Sequence parallelism gives each rank an equal share of the tokens, and FP8 needs a multiple of 16.
         self._multiple = self.group.size() * (16 if uses_transformer_engine(self.settings) else 1)
         self._reports = parallel_state.is_pipeline_last_stage() and self.group.rank() == 0
+        self._data_ranks = self.world.gather_on_leader(parallel_state.get_data_parallel_rank())
         # The variable-length kernels that run on a GPU take no attention mask.
         self.shares_prompts = self.world.device.type == "cpu" and not uses_transformer_engine(self.settings)
 
     @torch.no_grad()
     def score(self, rows: list[Row]) -> list[Scores]:
-        """The model's scores of each row's tokens, in the order of `rows`."""
+        """The model's scores of each row's tokens, in the order of `rows`, on the leader. Other ranks get none."""
         results: list[Tensor] = []
 
         def finish(hidden: Tensor, weight: Tensor, batch: Pack) -> Tensor:
             results.append(self.head.score(hidden, weight, batch.targets))
             return hidden.new_zeros(())
 
-        numbers = self._run(rows, finish, forward_only=True)
-        mine: dict[int, Scores] = {}
-        if self._reports:
-            parts = torch.cat(results).cpu().split([len(rows[number].tokens) for number in numbers])
-            mine = {number: Scores(*part.numpy().T) for number, part in zip(numbers, parts, strict=True)}
+        share = self._own_share(rows)
+        self._run(share, finish, forward_only=True)
+        report = (list(share.rows), torch.cat(results).cpu().numpy()) if self._reports else None
         scores: dict[int, Scores] = {}
-        for share in self.world.gather(mine):
-            scores |= share
-        return [scores[number] for number in range(len(rows))]
+        for numbers, values in filter(None, self.world.gather_on_leader(report)):
+            start = 0
+            for number in numbers:
+                end = start + len(rows[number].tokens)
+                scores[number] = Scores(*values[start:end].T)
+                start = end
+        return [scores[number] for number in range(len(scores))]
 
     def add_gradients(self, rows: list[Row], objective: Objective, entropy: bool = False) -> dict[str, float]:
         """Add the loss's gradient to each parameter's `main_grad`, and return the objective's sums.
@@ -82,7 +95,7 @@ class Passes:
             # The derivative of this product hands `gradient` to the layers below.
             return (hidden * gradient).sum()
 
-        self._run(rows, finish, forward_only=False)
+        self._run(self._own_share(rows), finish, forward_only=False)
         # This is the pass's one wait for the device.
         values = torch.stack(list(sums.values())).tolist() if sums else []
         totals: Counter[str] = Counter()
@@ -90,25 +103,36 @@ class Passes:
             totals.update(share)
         return dict(totals)
 
-    def _micro_batches(self, rows: list[Row]) -> list[list[list[int]]]:
-        """This rank's micro-batches. Each is a list of sequences, and each sequence a list of row numbers."""
-        data = parallel_state.get_data_parallel_group()
+    def _own_share(self, rows: list[Row]) -> _Share:
+        """This rank's part of the leader's rows."""
+        shares = self._divide(rows) if self.world.leads else []
+        batches, own = self.world.scatter([shares[data_rank] for data_rank in self._data_ranks])
+        return _Share(batches, {number: with_lists(row) for number, row in own.items()})
+
+    def _divide(self, rows: list[Row]) -> list[_Share]:
+        """A share for each data-parallel rank, ready to be sent."""
         budget = self.settings.micro_batch_tokens
         alone = [[number] for number in range(len(rows))]
         sequences = share_prompts(rows, budget) if self.shares_prompts else alone
         lengths = [sequence_length([rows[number] for number in sequence]) for sequence in sequences]
-        batches = balance(lengths, budget, data.size())[data.rank()]
-        return [[sequences[number] for number in batch] for batch in batches]
+        shares = []
+        for of_rank in balance(lengths, budget, parallel_state.get_data_parallel_world_size()):
+            batches = []
+            for batch in of_rank:
+                batches.append([sequences[number] for number in batch])
+            numbers = chain.from_iterable(chain.from_iterable(batches))
+            shares.append(_Share(batches, {number: with_arrays(rows[number]) for number in numbers}))
+        return shares
 
     @megatron_device()
     def _run(
-        self, rows: list[Row], finish: Callable[[Tensor, Tensor, Pack], Tensor], forward_only: bool
-    ) -> list[int]:
-        """Send this rank's share of `rows` through the model, and return their numbers in the order they went.
+        self, share: _Share, finish: Callable[[Tensor, Tensor, Pack], Tensor], forward_only: bool
+    ) -> None:
+        """Send this rank's share through the model.
 
         On the last stage, `finish` takes a micro-batch's hidden states and the output weight, and gives its loss.
         """
-        batches = self._micro_batches(rows)
+        batches, rows = share
 
         def to_head(
             hidden_states: Tensor, output_layer: Any, output_weight: Any, context: Pack, **_: Any
@@ -137,7 +161,6 @@ class Passes:
                 micro_batch_size=1,
                 forward_only=forward_only,
             )
-        return list(chain.from_iterable(chain.from_iterable(batches)))
 
 
 def _unscaled(loss: Tensor) -> tuple[Tensor, Tensor, dict]:

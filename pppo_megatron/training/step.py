@@ -1,4 +1,7 @@
-"""Algorithm 1, lines 12 to 15: from a step's graded groups to its optimizer updates."""
+"""Algorithm 1, lines 12 to 15: from a step's graded groups to its optimizer updates.
+
+All ranks call `assess` and `learn`. Only the leader's groups are read, so only the leader's method is asked about them.
+"""
 
 import logging
 import math
@@ -14,13 +17,15 @@ from pppo_megatron.methods import Method
 from pppo_megatron.methods.objective import old_log_probs
 from pppo_megatron.training.passes import Passes
 from pppo_megatron.training.trainer import Trainer
-from pppo_megatron.types import Group, Row, Scores
+from pppo_megatron.types import Group, Row
 
 log = logging.getLogger(__name__)
 
 
 def assess(policy: Passes, groups: list[Group], method: Method) -> list[Group]:
     """Give every output its reward and advantage, after the trainer's scores if the method needs those."""
+    if not policy.world.leads:
+        groups = []
     if method.needs_scores:
         groups = _with_scores(policy, groups)
     return [method.assess(group) for group in groups]
@@ -31,9 +36,13 @@ def learn(
 ) -> dict[str, Any]:
     """Make the step's updates from assessed groups, and return their metrics."""
     updates = method.settings.updates
-    kept = [group for group in groups if group.kept]
+    world = trainer.world
+    kept = [group for group in groups if group.kept] if world.leads else []
     shares = [kept[first::updates] for first in range(min(updates, len(kept)))]
     batches = [rows for share in shares if (rows := method.rows(share))]
+    count = world.broadcast(len(batches))
+    if not world.leads:
+        batches = [[] for _ in range(count)]
     if not batches:
         log.warning("no update: no question had both a prefix to train and rewards that differ")
         return {"loss": 0.0, "grad_norm": 0.0, "trained_tokens": 0, "updates": 0}
@@ -44,7 +53,9 @@ def learn(
 
     results = [trainer.update(rows, partial(_objective, method), method.needs_entropy) for rows in batches]
     rows = [row for batch in batches for row in batch]
-    return _metrics(results, rows, method) | {"optimized_share": _optimized_share(shares, method)}
+    return world.lead(
+        lambda: _metrics(results, rows, method) | {"optimized_share": _optimized_share(shares, method)}
+    )
 
 
 def _objective(method: Method, log_probs: Tensor, terms: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -55,11 +66,11 @@ def _objective(method: Method, log_probs: Tensor, terms: dict[str, Tensor]) -> d
 
 def _with_scores(policy: Passes, groups: list[Group]) -> list[Group]:
     rows = [Row(group.prompt.ids, output.ids) for group in groups if group.kept for output in group.outputs]
-    scores = iter(policy.score(rows) if rows else ())
+    scores = iter(policy.score(rows) if policy.world.broadcast(bool(rows)) else ())
     scored = []
     for group in groups:
         if group.kept:
-            outputs = [replace(output, scores=Scores(*next(scores))) for output in group.outputs]
+            outputs = [replace(output, scores=next(scores)) for output in group.outputs]
             group = replace(group, outputs=outputs)
         scored.append(group)
     return scored
@@ -67,7 +78,7 @@ def _with_scores(policy: Passes, groups: list[Group]) -> list[Group]:
 
 def _with_log_probs(name: str, model: Passes, rows: list[Row]) -> list[Row]:
     """The rows with `model`'s log-probs as their term `name`."""
-    if all(name in row.terms for row in rows):
+    if model.world.broadcast(all(name in row.terms for row in rows)):
         return rows
     scores = model.score(rows)
     return [replace(row, terms=row.terms | {name: s.log_probs}) for row, s in zip(rows, scores, strict=True)]

@@ -116,7 +116,8 @@ def trainer_trial(world: World, folder: Path, model: ModelSettings, parallel: Pa
     """The update by the trainer."""
     trainer = _trainer(world, folder, model, parallel, REVEALING)
     before = {name: tensor.to("cpu", torch.float32, copy=True) for name, tensor in trainer.weights()}
-    log_probs = np.concatenate([scores.log_probs for scores in trainer.passes.score(rows())])
+    scored = world.broadcast(trainer.passes.score(rows()))
+    log_probs = np.concatenate([scores.log_probs for scores in scored])
     trainer.update(rows(), objective)
     gradients = {name: (before[name] - tensor.cpu()) / GAIN for name, tensor in trainer.weights()}
     return Update(torch.from_numpy(log_probs), gradients)
@@ -146,7 +147,7 @@ def engine_trial(world: World, folder: Path, config: Config) -> Turns:
             engine.sleep()
             asleep = free_memory()
             offload.restore()
-            scored = zip(sampled, trainer.passes.score(sampled), strict=True)
+            scored = zip(sampled, world.broadcast(trainer.passes.score(sampled)), strict=True)
             differences = [scores.log_probs - row.terms["sampled"] for row, scores in scored]
             gaps.append(float(np.abs(np.concatenate(differences)).mean()))
             trainer.update(rows(), objective)

@@ -4,6 +4,7 @@ import math
 
 from pppo_megatron.cluster.plan.memory import GIB, NODE_GPUS, Footprint
 from pppo_megatron.cluster.plan.timing import CAP_USED, PROMPT_TOKENS
+from pppo_megatron.model.hf_files import FILE_BYTES
 
 # A process with its libraries and no model. The first two were measured without a GPU; the third is a guess.
 RANK_BYTES = 0.6 * GIB
@@ -11,8 +12,6 @@ SERVER_BYTES = 1.4 * GIB
 CUDA_BYTES = 2 * GIB
 
 OPTIMIZER_ITEM = 12  # a checkpoint holds each parameter's float32 master copy and its two moments
-SAVE_COPIES = 3  # of that state, while Megatron gathers and writes it; measured on a CPU
-CPU_SAVE_COPIES = 5  # a trainer on the CPU also keeps the memory that it frees meanwhile
 ID_BYTES = 6  # a token id as JSON
 
 
@@ -22,7 +21,6 @@ def host_memory(plan: Footprint, gpus: bool = True) -> dict[str, float]:
     Files that are only mapped are left out. Without `gpus`, it also holds all that the GPUs would.
     """
     config = plan.config
-    parallel = config.parallel
     ranks = min(plan.ranks, NODE_GPUS)
     parts = plan.trainer()
     sglang = config.rollout.engine == "sglang"
@@ -41,14 +39,14 @@ def host_memory(plan: Footprint, gpus: bool = True) -> dict[str, float]:
         between_updates += ranks * plan.lasting_state + engines * (plan.engine_weights + _kv_in_use(plan))
         during_update = ranks * (parts["gradients"] + parts["activations"])
 
-    # The first data-parallel rank gathers its whole slice of the optimizer to save it. Every rank reads one to resume.
-    optimizer_slice = OPTIMIZER_ITEM * parts["weights"] / plan.item
-    savers = sum(rank // parallel.tensor % parallel.copies(0) == 0 for rank in range(ranks))
-    copies = SAVE_COPIES if gpus else CPU_SAVE_COPIES
+    # Each rank writes and reads a piece of one float32 tensor at a time, at most its part of the embedding.
+    # The leader also exports the model, a file at a time.
+    piece = 4 * plan.shape.table / config.parallel.tensor
+    export = min(FILE_BYTES, plan.shape.total * plan.item)
     return {
         "a step": between_updates + during_update,
-        "a save": between_updates + savers * copies * optimizer_slice,
-        "a resume": between_updates + ranks * optimizer_slice,
+        "a save": between_updates + ranks * piece + export,
+        "a resume": between_updates + ranks * piece,
     }
 
 
