@@ -136,7 +136,6 @@ def install(wheel):
     sys.path.insert(0, wheel)
     spec = importlib.util.find_spec("transformer_engine")
     package = sys.modules["transformer_engine"] = importlib.util.module_from_spec(spec)
-    package.TE_DEVICE_TYPE = "cpu"
     importlib.import_module("transformer_engine.common").load_framework_extension = lambda _: None
     sys.modules["einops"] = sys.modules["transformer_engine.pytorch.onnx_extensions"] = MagicMock()
     spec.loader.exec_module(package)
@@ -146,13 +145,8 @@ def install(wheel):
         if type(kernel).__name__ == "Autotuner":  # choosing among several would time them on a GPU
             kernel.configs = kernel.configs[:1]
 
-    cross_entropy = sys.modules["transformer_engine.pytorch.cross_entropy"]
-    validate = cross_entropy._validate_inputs
-
-    class OnGpu(torch.Tensor):
-        is_cuda = True
-
-    cross_entropy._validate_inputs = lambda logits, *rest: validate(logits.as_subclass(OnGpu), *rest)
+    # The library refuses tensors that are not on a GPU, so it is told that all are. Nothing else is.
+    torch.Tensor.is_cuda = property(lambda _: sys._getframe(1).f_code.co_filename.startswith(wheel))
 
     class Cuda:
         def __getattr__(self, name):
@@ -164,9 +158,11 @@ def install(wheel):
         cuda = Cuda()
 
         def __getattr__(self, name):
+            if name in ("empty", "zeros", "full"):  # a backward pass runs outside `megatron_device`
+                return lambda *sizes, **options: getattr(torch, name)(*sizes, **options | {"device": "cpu"})
             return getattr(torch, name)
 
-    for name in ("module.base", "utils"):  # these ask for a GPU
+    for name in ("module.base", "utils", "triton.permutation"):  # these ask for a GPU
         sys.modules[f"transformer_engine.pytorch.{name}"].torch = Torch()
 
 
