@@ -112,6 +112,7 @@ def test_show_gives_what_the_model_wrote_and_the_dashboards_get_some(
     wrong = [o for o in outputs if not o["correct"] and not o["truncated"]]
     assert wrong and show(capsys, run, "--step", 1, "--json", "--wrong") == wrong
     assert show(capsys, run, "--step", 1, "--json", "--cut-off") == [o for o in outputs if o["truncated"]]
+    assert show(capsys, run, "--step", 1, "--json", "--right") == [o for o in outputs if o["correct"]]
     assert len(show(capsys, run, "--validation", "--json")) == 8 * 4
     assert main(["show", str(run), "--step", "7"]) == 2 and "steps 1, 2, and not" in capsys.readouterr().err
 

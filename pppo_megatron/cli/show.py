@@ -19,6 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--validation", action="store_true", help="a validation's samples, in place of training's"
     )
+    parser.add_argument("--right", action="store_true", help="outputs that were graded right")
     parser.add_argument("--wrong", action="store_true", help="outputs that finished and were graded wrong")
     parser.add_argument("--cut-off", action="store_true", help="outputs that ran into the response cap")
     parser.add_argument(
@@ -56,7 +57,9 @@ def _chosen(questions: list[ShownQuestion], arguments: Namespace) -> list[ShownQ
     """With several filters on outputs, one that passes any of them is shown."""
 
     def passes(output: ShownOutput) -> bool:
-        if not (arguments.wrong or arguments.cut_off or arguments.timed_out):
+        if not (arguments.right or arguments.wrong or arguments.cut_off or arguments.timed_out):
+            return True
+        if arguments.right and output.correct:
             return True
         if arguments.wrong and not (output.correct or output.truncated):
             return True
