@@ -62,8 +62,8 @@ def flash_attention(query: Tensor, pool: Tensor, table: Tensor, lengths: Tensor)
         return lambda: torch.ops.aten._flash_attention_forward(*arguments)[0]
 
     def attend(*row: Tensor) -> Tensor:
-        heads_first = (part.transpose(0, 1) for part in row)
-        return F.scaled_dot_product_attention(*heads_first, enable_gqa=True)[:, 0]
+        q, k, v = (part.transpose(0, 1) for part in row)
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)[:, 0]
 
     sizes = lengths.tolist()
     return lambda: torch.stack(list(map(attend, query[:, None], keys.split(sizes), values.split(sizes))))

@@ -150,9 +150,9 @@ def attend_each_row(
         if scales is not None:
             key *= scales[0]
             value *= scales[1]
-        heads_first = (part.transpose(0, 1)[None] for part in (query[start : start + count], key, value))
+        q, k, v = (part.transpose(0, 1)[None] for part in (query[start : start + count], key, value))
         result = F.scaled_dot_product_attention(
-            *heads_first, attn_mask=causal_lower_right(count, length), scale=scale, enable_gqa=True
+            q, k, v, attn_mask=causal_lower_right(count, length), scale=scale, enable_gqa=True
         )
         attended[start : start + count] = result[0].transpose(0, 1)
         start += count
