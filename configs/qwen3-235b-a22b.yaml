@@ -1,5 +1,5 @@
-# Experimental. A mixture of experts on 32 nodes of 8 H100s. The engine's routing is not replayed in the
-# trainer, so the two differ more than for a dense model; importance weights correct for that in part.
+# An MoE model on 32 nodes of 8 H100s. The trainer replays the engine's routing, and importance weights
+# correct for the difference that remains.
 output_dir: runs/qwen3-235b-a22b
 model:
   path: Qwen/Qwen3-235B-A22B

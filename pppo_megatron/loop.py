@@ -82,6 +82,7 @@ def sample(run: Run) -> tuple[list[Group], dict[str, Any]]:
         log_probs=True,
         allot=method.continuation_counts if method.allots_continuations else None,
         keep_continuations=method.trains_continuations,
+        prefix_routes_only=method.reads_only_prefixes,
     )
     position, calls = progress.position, count()
 

@@ -12,6 +12,7 @@ import torch
 from pppo_megatron.config import Config
 from pppo_megatron.errors import RunError
 from pppo_megatron.model.build import build_model, start_parallel
+from pppo_megatron.model.layout import expert_count
 from pppo_megatron.model.loading import load_model
 from pppo_megatron.model.offload import Offload
 from pppo_megatron.model.source import ModelSource
@@ -112,8 +113,9 @@ class Policy:
         config = self.config
         dtype = getattr(torch, config.model.dtype)
         work_dir = Path(config.output_dir).expanduser()
+        routes = self.rollout.replay_routing and expert_count(self.source.config) > 0
         self.engine = start_engine(
-            self.rollout, self.source, dtype, self.context, self.world, work_dir, config.data.stop
+            self.rollout, self.source, dtype, self.context, self.world, work_dir, config.data.stop, routes
         )
         self.engine.sleep()
 
@@ -156,7 +158,9 @@ class Policy:
         if self.engine.share(1):
             try:
                 family = sample_family(self.engine, prompt, tokens, Sampling(self.config.rollout.temperature))
-                rows = [Row(s.request.ids, s.tokens, {"sampled": np.array(s.log_probs)}) for s in family]
+                rows = [
+                    Row(s.request.ids, s.tokens, {"sampled": np.array(s.log_probs)}, s.routes) for s in family
+                ]
             except Exception as failure:  # whatever a kernel or a server raises is a reason to do without it
                 error = f"{type(failure).__name__}: {failure}"
         rows, error = self.world.broadcast((rows, error))

@@ -51,6 +51,8 @@ class Continuation(Response):
     """Those tokens. Continuations are most of a step's tokens, so few are kept unless the method trains them."""
     log_probs: list[float] | None = None
     """The engine's, one for each of `ids`, if the method trains continuations."""
+    routes: np.ndarray | None = field(default=None, compare=False)
+    """As an output's, through the prefix and these tokens, if the method trains continuations."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +71,9 @@ class Output(Response):
     reward: float = 0.0
     """Set by `Method.assess`, as is the advantage."""
     advantage: float = 0.0
+    routes: np.ndarray | None = field(default=None, compare=False)
+    """An MoE model's experts in the engine, as [tokens, layers, experts a token], from the start of the prompt to the
+    last token that a row may read."""
 
     @property
     def decoded_tokens(self) -> int:
@@ -98,3 +103,5 @@ class Row:
     """The tokens whose log-probs are wanted. Never empty."""
     terms: dict[str, ArrayLike] = field(default_factory=dict)
     """What the loss needs besides log-probs: for each name, one value, or one for each token."""
+    routes: np.ndarray | None = field(default=None, compare=False)
+    """The experts to use, laid out as an output's. The step fills these in. Tokens past their end are routed afresh."""

@@ -82,6 +82,11 @@ class Method:
         return 1.0
 
     @property
+    def reads_only_prefixes(self) -> bool:
+        """True if the trainer never reads an output past its prefix, so an MoE's routes there need not be kept."""
+        return False
+
+    @property
     def decoded_share(self) -> float:
         """How much is decoded of what N outputs with G continuations each would take. For `pppo plan`."""
         return 1.0

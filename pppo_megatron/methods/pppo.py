@@ -38,6 +38,13 @@ class PPPO(Method):
         return eta
 
     @property
+    def reads_only_prefixes(self) -> bool:
+        # A subclass with rows or masks of its own may train any token.
+        usual_rows = type(self).rows is PPPO.rows and type(self).token_masks is PPPO.token_masks
+        reads_more = self.needs_scores or self.needs_reference or self.trains_continuations
+        return usual_rows and not reads_more and not self.settings.suffix_weight
+
+    @property
     def decoded_share(self) -> float:
         return self.settings.budget
 

@@ -16,6 +16,7 @@ from pppo_megatron.model.cpu import megatron_device
 from pppo_megatron.model.layers import Norm, PackedAttention
 from pppo_megatron.model.layout import expert_count, stage_layers
 from pppo_megatron.model.rope import attention_factor, scaled_frequencies
+from pppo_megatron.model.routing import enable_replay
 from pppo_megatron.model.settings import ModelSettings, ParallelSettings
 from pppo_megatron.model.weight_map import fused_norms
 
@@ -50,6 +51,8 @@ def build_model(hf: Any, model: ModelSettings, parallel: ParallelSettings) -> GP
         position_embedding_type="rope",
         rotary_base=hf.rope_parameters["rope_theta"],
     )
+    if expert_count(hf):
+        enable_replay(gpt)
     device = torch.cuda.current_device()
     if (frequencies := scaled_frequencies(hf)) is not None:
         gpt.rotary_pos_emb.inv_freq = frequencies.to(device)

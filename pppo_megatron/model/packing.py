@@ -23,7 +23,7 @@ which for longer responses costs more than computing the prompt again."""
 
 @dataclass
 class Boundaries(PackedSeqParams):
-    """What the attention layers know of a pack."""
+    """What the layers know of a pack."""
 
     lengths: list[int] = field(default_factory=list)
     """Each sequence's length. They are on the host too, so that reading them never waits for the device."""
@@ -31,6 +31,10 @@ class Boundaries(PackedSeqParams):
     """By the number of each sequence that holds several rows: whether a query may see a key."""
     position_ids: Tensor | None = None
     """Each token's position in its own row. None where no prompt is shared, as Megatron then counts for itself."""
+    routes: Tensor | None = None
+    """[tokens, layers, experts a token]: the engine's choices, which MoE layers replay. None if no row has any."""
+    has_routes: Tensor | None = None
+    """[tokens]: which of `routes` are filled in."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +59,11 @@ def sequence_length(rows: list[Row]) -> int:
 def share_prompts(rows: list[Row], budget: int) -> list[list[int]]:
     """The numbers of the rows in each sequence. A sequence of several rows has at most `budget` tokens."""
     sequences: list[list[int]] = []
-    latest: dict[tuple[int, ...], list[int]] = {}
+    latest: dict[tuple, list[int]] = {}
     for number, row in enumerate(rows):
-        prompt = tuple(row.prompt)
-        limit = min(budget, len(prompt) + SHARED_TOKENS)
-        if len(row.tokens) > 2 * len(prompt):  # it would save too little to pay for the mask
+        prompt = _prompt_identity(row)
+        limit = min(budget, len(row.prompt) + SHARED_TOKENS)
+        if len(row.tokens) > 2 * len(row.prompt):  # it would save too little to pay for the mask
             sequences.append([number])
         elif prompt in latest and sequence_length([row, *(rows[other] for other in latest[prompt])]) <= limit:
             latest[prompt].append(number)
@@ -67,6 +71,12 @@ def share_prompts(rows: list[Row], budget: int) -> list[list[int]]:
             latest[prompt] = [number]
             sequences.append(latest[prompt])
     return sequences
+
+
+def _prompt_identity(row: Row) -> tuple:
+    """An engine that computed a prompt twice may have routed it in two ways, which cannot be shared."""
+    routes = None if row.routes is None else row.routes[: len(row.prompt)].tobytes()
+    return tuple(row.prompt), routes
 
 
 def balance(lengths: list[int], budget: int, ranks: int) -> list[list[list[int]]]:
@@ -148,7 +158,33 @@ def _boundaries(sequences: list[list[Row]], filler: int, device: torch.device) -
     if boundaries.masks:
         positions = [position for sequence in sequences for position in _positions(sequence)]
         boundaries.position_ids = _upload([*positions, *range(filler)], np.int64, device)
+    if routed := _routes(sequences, sum(lengths)):
+        routes, known = routed
+        boundaries.routes = _upload(routes, routes.dtype.type, device)
+        boundaries.has_routes = _upload(known, np.bool_, device)
     return boundaries
+
+
+def _routes(sequences: list[list[Row]], tokens: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """The rows' routes in the order of the pack's tokens, and which tokens have any."""
+    pieces: list[tuple[int, np.ndarray]] = []
+    start = 0
+    for sequence in sequences:
+        for number, row in enumerate(sequence):
+            begin = len(row.prompt) if number else 0  # the first row brings the prompt
+            end = sequence_length([row])
+            if row.routes is not None:
+                pieces.append((start, row.routes[begin:end]))
+            start += end - begin
+    if not pieces:
+        return None
+    _, example = pieces[0]
+    routes = np.zeros((tokens, *example.shape[1:]), example.dtype)
+    known = np.zeros(tokens, bool)
+    for start, piece in pieces:
+        routes[start : start + len(piece)] = piece
+        known[start : start + len(piece)] = True
+    return routes, known
 
 
 def _positions(rows: list[Row]) -> list[int]:

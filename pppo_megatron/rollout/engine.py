@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+import numpy as np
 from torch import Tensor
 
 from pppo_megatron.errors import RunError
@@ -29,6 +30,8 @@ class Decoding:
     """A sample also ends, and is not truncated, with the token that completes one of these texts."""
     decode: Callable[[list[int]], str] | None = None
     """From token ids to text. Needed only for `stop`."""
+    routes: bool = False
+    """The model is an MoE, and a sample that has log-probs also has its routes."""
 
     def ends_with_stop(self, tokens: list[int], start: int = 0) -> bool:
         """Whether the response `tokens[start:]` completes a stop string with its last token, if none did before.
@@ -74,7 +77,7 @@ class Request:
         return self.ids[len(self.root.ids) :]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Sample:
     request: Request
     index: int
@@ -85,6 +88,13 @@ class Sample:
     """Cut off by `max_tokens`."""
     log_probs: list[float] | None = None
     """After temperature, before top-p and top-k."""
+    routes: np.ndarray | None = None
+    """The experts of the request's ids and of all `tokens` but the last: [tokens, layers, experts a token]."""
+
+
+def route_type(experts: int) -> type:
+    """The smallest type that holds the number of any of a layer's experts."""
+    return np.uint8 if experts <= 256 else np.int16
 
 
 def check_request(request: Request, vocabulary: int, context: int) -> None:

@@ -19,8 +19,9 @@ def start_engine(
     world: World,
     work_dir: Path,
     stop: tuple[str, ...] = (),
+    routes: bool = False,
 ) -> Engine:
-    decoding = Decoding(settings.drafts, settings.kv_dtype, stop, source.decode if stop else None)
+    decoding = Decoding(settings.drafts, settings.kv_dtype, stop, source.decode if stop else None, routes)
     if settings.engine == "embedded":
         return EmbeddedEngine(
             settings.embedded, source.config, dtype, source.end_ids, context, world, decoding

@@ -41,6 +41,8 @@ class Plan:
     """If given, continuations wait for all the graded outputs, from which this gives each question's count."""
     keep_continuations: bool = False
     """Keep every continuation's tokens and log-probs. Otherwise only the tokens of each prefix's first are kept."""
+    prefix_routes_only: bool = False
+    """Forget an MoE model's routes past each prefix, which take a byte for each expert of each layer."""
 
 
 def stream_seed(*name: object) -> int:
@@ -181,12 +183,16 @@ class _Rollout:
         return {number: self._graded(number) for number in self.prompts}
 
     def _take_output(self, sample: Sample) -> None:
+        prefix_length = self._prefix_length(sample)
+        if sample.routes is not None and self.plan.prefix_routes_only:
+            sample.routes = sample.routes[: len(sample.request.ids) + prefix_length - 1].copy()
         output = Output(
             sample.tokens,
-            self._prefix_length(sample),
+            prefix_length,
             sample.log_probs,
             verdict=UNFINISHED,
             truncated=sample.truncated,
+            routes=sample.routes,
         )
         self.samples[self.question_of[sample.request]][sample.index] = sample
         self.outputs[sample] = _Pending(output, self._grade(sample))
@@ -201,6 +207,7 @@ class _Rollout:
             sample.log_probs,
             verdict=UNFINISHED,
             truncated=sample.truncated,
+            routes=sample.routes,
         )
         self.continuations[parent][sample.index] = _Pending(continuation, self._grade(sample))
 

@@ -32,6 +32,8 @@ class RolloutSettings(Section):
     """Drafted tokens that a decode pass checks for each sample. 0 is none; left out, as many as pay on the device."""
     kv_dtype: Literal["auto", "fp8"] = "auto"
     """`auto` keeps keys and values in the model's type. `fp8` halves what decoding reads, and is approximate."""
+    replay_routing: bool = True
+    """For an MoE model, the trainer sends each token to the experts that the engine chose for it."""
     embedded: EmbeddedSettings = EmbeddedSettings()
     sglang: SglangSettings = SglangSettings()
 

@@ -46,6 +46,7 @@ TUNABLE = (
     "rollout.questions_per_step",
     "rollout.max_response_tokens",
     "rollout.kv_dtype",
+    "rollout.replay_routing",
     "validation.every",
 )
 """These may be changed on purpose. The change is recorded with its step."""

@@ -16,6 +16,7 @@ from torch import Tensor
 from pppo_megatron.methods import Method
 from pppo_megatron.methods.objective import old_log_probs
 from pppo_megatron.training.passes import Passes
+from pppo_megatron.training.routes import with_routes
 from pppo_megatron.training.trainer import Trainer
 from pppo_megatron.types import Group, Row
 
@@ -46,10 +47,11 @@ def learn(
     if not batches:
         log.warning("no update: no question had both a prefix to train and rewards that differ")
         return {"loss": 0.0, "grad_norm": 0.0, "trained_tokens": 0, "updates": 0}
+    batches = [with_routes(rows, kept) for rows in batches]
     # The first update meets π_old itself. The later ones need its log-probs, taken before any update.
     batches[1:] = [_with_log_probs("old", trainer.passes, rows) for rows in batches[1:]]
-    if reference:
-        batches = [_with_log_probs("reference", reference, rows) for rows in batches]
+    if reference:  # another model than the one that sampled, so it chooses its own experts
+        batches = [_with_log_probs("reference", reference, rows, replay=False) for rows in batches]
 
     results = [trainer.update(rows, partial(_objective, method), method.needs_entropy) for rows in batches]
     rows = [row for batch in batches for row in batch]
@@ -65,7 +67,10 @@ def _objective(method: Method, log_probs: Tensor, terms: dict[str, Tensor]) -> d
 
 
 def _with_scores(policy: Passes, groups: list[Group]) -> list[Group]:
-    rows = [Row(group.prompt.ids, output.ids) for group in groups if group.kept for output in group.outputs]
+    rows = []
+    for group in groups:
+        if group.kept:
+            rows += [Row(group.prompt.ids, output.ids, routes=output.routes) for output in group.outputs]
     scores = iter(policy.score(rows) if policy.world.broadcast(bool(rows)) else ())
     scored = []
     for group in groups:
@@ -76,11 +81,11 @@ def _with_scores(policy: Passes, groups: list[Group]) -> list[Group]:
     return scored
 
 
-def _with_log_probs(name: str, model: Passes, rows: list[Row]) -> list[Row]:
-    """The rows with `model`'s log-probs as their term `name`."""
+def _with_log_probs(name: str, model: Passes, rows: list[Row], replay: bool = True) -> list[Row]:
+    """The rows with `model`'s log-probs as their term `name`. With `replay`, it follows their routes."""
     if model.world.broadcast(all(name in row.terms for row in rows)):
         return rows
-    scores = model.score(rows)
+    scores = model.score(rows if replay else [replace(row, routes=None) for row in rows])
     return [replace(row, terms=row.terms | {name: s.log_probs}) for row, s in zip(rows, scores, strict=True)]
 
 

@@ -14,6 +14,7 @@ from pppo_megatron.rollout.embedded.decoder import Decoder
 from pppo_megatron.rollout.embedded.drafting import Drafting
 from pppo_megatron.rollout.embedded.graphs import GraphSteps
 from pppo_megatron.rollout.embedded.pool import PagePool
+from pppo_megatron.rollout.embedded.routers import Routers
 from pppo_megatron.rollout.embedded.scheduler import Generation, Scheduler
 from pppo_megatron.rollout.embedded.steps import PagedSteps, Step, Steps
 from pppo_megatron.rollout.engine import STOCK, Decoding, NamedTensors, Request, Sample, check_request
@@ -46,6 +47,7 @@ class EmbeddedEngine:
         self.decoding = decoding
         self.fp8 = decoding.kv_dtype == "fp8"
         self.decoder = Decoder(config, dtype, world.device, self.fp8)
+        self.routers = Routers(self.decoder.model) if decoding.routes else None
         self.cost = PassCost.of(config, *self.decoder.parameter_counts, self.decoder.dtype.itemsize, self.fp8)
 
         self.drafts = decoding.drafts
@@ -138,7 +140,9 @@ class EmbeddedEngine:
     def wake(self) -> None:
         kv = torch.empty(self._pool_shape, dtype=self._kv_dtype, device=self.world.device)
         pool = PagePool(kv, self.decoder.kv_scales)
-        self._scheduler = Scheduler(pool, self._prefill, self.settings.max_rows, self.max_queries)
+        self._scheduler = Scheduler(
+            pool, self._prefill, self.settings.max_rows, self.max_queries, self.routers
+        )
         self._steps = self._make_steps(pool)
 
     def close(self) -> None:
@@ -174,6 +178,7 @@ class EmbeddedEngine:
         if np.isnan(log_probs).any():
             raise RunError("the model's logits are not finite; its weights are damaged")
         accepted = (drawn[:, :-1] == inputs[:, 1:]).cumprod(1).sum(1)
+        self._keep_routes(rows, queries, accepted)
 
         ended = {}
         sampled = 0
@@ -190,6 +195,16 @@ class EmbeddedEngine:
         self._counts["rows"] += len(rows)
         self._counts["sampled"] += sampled
         return ended
+
+    def _keep_routes(self, rows: list[Generation], queries: int, accepted: np.ndarray) -> None:
+        """Give the rows that want them the routes of the pass's inputs, less those of rejected drafts."""
+        if not self.routers or not any(row.routes for row in rows):
+            return
+        routes = self.routers.latest()
+        for number, row in enumerate(rows):
+            if row.routes:
+                start = number * queries
+                row.routes.append(routes[start : start + 1 + accepted[number]].copy())
 
     def _sample_if_ended(self, row: Generation) -> Sample | None:
         """The finished sample, if the row's newest token is its last."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pppo_megatron.rollout.drafts import Text
 from pppo_megatron.rollout.embedded.pool import PagePool, Segment
+from pppo_megatron.rollout.embedded.routers import Routers
 from pppo_megatron.rollout.engine import Request, Sample
 
 HEADROOM = 0.1
@@ -30,6 +31,8 @@ class Generation:
     own: Segment
     """The KV of the rest."""
     log_probs: list[float] = field(default_factory=list)
+    routes: list[np.ndarray] = field(default_factory=list)
+    """Those of the prefix, and then of each pass. Empty if none are wanted."""
 
     @property
     def sampled(self) -> int:
@@ -38,7 +41,9 @@ class Generation:
     def to_sample(self, truncated: bool) -> Sample:
         tokens = self.text.tokens[len(self.request.ids) :]
         log_probs = self.log_probs if self.request.log_probs else None
-        return Sample(self.request, self.index, tokens, truncated, log_probs)
+        # Accepted drafts may run past the sample's end.
+        routes = np.concatenate(self.routes)[: len(self.text.tokens) - 1] if self.routes else None
+        return Sample(self.request, self.index, tokens, truncated, log_probs, routes)
 
 
 @dataclass(slots=True)
@@ -61,16 +66,24 @@ class Scheduler:
     Args:
         prefill: from token ids to their encoded KV.
         max_queries: the most tokens that a pass may take from one row.
+        routers: an MoE model's, if samples with log-probs are to have routes.
     """
 
     def __init__(
-        self, pool: PagePool, prefill: Callable[[list[int]], Tensor], max_rows: int, max_queries: int
+        self,
+        pool: PagePool,
+        prefill: Callable[[list[int]], Tensor],
+        max_rows: int,
+        max_queries: int,
+        routers: Routers | None = None,
     ) -> None:
         self.pool = pool
         self.running: list[Generation] = []
         self._prefill = prefill
         self._max_rows = max_rows
         self._max_queries = max_queries
+        self._routers = routers
+        self._prefix_routes: dict[Request, np.ndarray] = {}
         self._waiting: deque[_Waiting] = deque()
         self._unfinished: Counter[Request] = Counter()
         self._prefixes: dict[Request, Segment] = {}
@@ -94,6 +107,11 @@ class Scheduler:
         if request.parent is None or not self._kept[request.parent]:
             self._waiting.extend(samples)
             return
+        if self._routers and request.log_probs:
+            if request.parent.routes is None:  # KV is of no use without the routes that made it
+                self._waiting.extend(samples)
+                return
+            self._prefix_routes[request] = request.parent.routes[: len(request.ids) - 1]
         self._waiting.extendleft(reversed(samples))
         for segment in self._kept[request.parent]:
             segment.users += 1
@@ -168,6 +186,7 @@ class Scheduler:
             if not self._unfinished[row.request]:
                 del self._unfinished[row.request]
                 self.pool.drop(self._prefixes.pop(row.request))
+                self._prefix_routes.pop(row.request, None)
 
     def _claim(self, request: Request, sampled: int) -> int:
         """The own pages to count on for a row: what it holds, and some of what a sample is expected to need.
@@ -193,7 +212,7 @@ class Scheduler:
 
         own = Segment(shared=False)
         if waiting.sampled or request not in self._prefixes:
-            kv = self._prefill(row.text.tokens if row else request.ids)
+            kv = self._compute_kv(request, row)
             if request not in self._prefixes:
                 self._prefixes[request] = self.pool.store(kv[:, :, :, :shared_tokens], shared=True)
             if waiting.sampled:
@@ -209,7 +228,25 @@ class Scheduler:
         text = Text(request.root.seed % 2**63, list(request.ids))
         if request.parent or waiting.index:  # the drafter meets these ids in another sample
             text.learned = len(request.ids)
-        return Generation(request, waiting.index, text, uniforms, self._prefixes[request], own)
+        row = Generation(request, waiting.index, text, uniforms, self._prefixes[request], own)
+        if request in self._prefix_routes:
+            row.routes.append(self._prefix_routes[request])
+        return row
+
+    def _compute_kv(self, request: Request, preempted: Generation | None) -> Tensor:
+        """The KV of a request's ids, or of all that a pre-empted row has.
+
+        A token that was routed before goes to the same experts, so that one set of routes describes the whole sample.
+        """
+        ids = preempted.text.tokens if preempted else request.ids
+        if not (self._routers and request.log_probs):
+            return self._prefill(ids)
+        earlier = np.concatenate(preempted.routes) if preempted else self._prefix_routes.get(request)
+        with self._routers.following(earlier):
+            kv = self._prefill(ids)
+        if earlier is None:
+            self._prefix_routes[request] = self._routers.latest()[:-1]
+        return kv
 
     def _evict(self, spare: Request | None = None) -> bool:
         """Drop the oldest cached KV, other than the prefix of `spare`. Returns False if there is none."""

@@ -73,8 +73,8 @@ class SglangEngine:
         prepare_process(settings, host, self.cuda)
         work_dir = work_dir.absolute()
         self.background = Background()
-        self.fleet = Fleet(settings, str(dtype).removeprefix("torch."), context)
-        self.scheduler = Scheduler(Generator(self.fleet, end_ids, decoding))
+        self.fleet = Fleet(settings, str(dtype).removeprefix("torch."), context, decoding.routes)
+        self.scheduler = Scheduler(Generator(self.fleet, end_ids, decoding, self.config))
         parts = self.fleet, self.background, world
         self.route: routes.Route = {
             "shared": routes.Shared(*parts),
@@ -166,7 +166,8 @@ class SglangEngine:
 
             def flags() -> list[str]:
                 dtype = self.fleet.dtype
-                return server_flags(settings, model, dtype, self.context, self.cuda, self.start_with)
+                routed = self.decoding.routes
+                return server_flags(settings, model, dtype, self.context, self.cuda, self.start_with, routed)
 
             listener = socket.create_server((host, 0))
             setup = FleetSetup(

@@ -21,10 +21,12 @@ Action = Callable[[Server], Awaitable[Any]]
 class Fleet:
     """Lives on the background loop. Only the leader's has servers, so elsewhere its methods do nothing."""
 
-    def __init__(self, settings: SglangSettings, dtype: str, context: int) -> None:
+    def __init__(self, settings: SglangSettings, dtype: str, context: int, routes: bool = False) -> None:
         self.settings = settings
         self.dtype = dtype
         self.context = context
+        self.routes = routes
+        """Whether servers must return an MoE model's routes."""
         self.servers: list[Server] = []
         self.may_start = False
         """False while a new server would miss part of a sync, or take the trainer's memory."""
@@ -160,6 +162,11 @@ class Fleet:
         for name, (wanted, met) in needs.items():
             if not met:
                 raise InputError(f"{server} has {name} = {info[name]}, but this run needs {wanted}")
+        if self.routes and not info["enable_return_routed_experts"]:
+            raise InputError(
+                f"{server} does not say which experts it used: start it with --enable-return-routed-experts, "
+                "or set rollout.replay_routing=false"
+            )
         if not info["enable_priority_scheduling"]:
             logger.warning(
                 "%s lacks --enable-priority-scheduling, so continuations wait behind outputs", server

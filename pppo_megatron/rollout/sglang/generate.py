@@ -1,11 +1,14 @@
 """One sample from one server: what `/generate` is asked, and what is checked in its reply."""
 
+from base64 import b64decode
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from pppo_megatron.errors import RunError
-from pppo_megatron.rollout.engine import Decoding, Request, Sample
+from pppo_megatron.rollout.engine import Decoding, Request, Sample, route_type
 from pppo_megatron.rollout.sglang.fleet import Fleet
 from pppo_megatron.rollout.sglang.server import Server, ServerFault
 
@@ -36,18 +39,20 @@ class WantedSample:
 
 
 class Generator:
-    """Lives on the background loop."""
+    """Lives on the background loop. `config` is the model's, as the servers have it."""
 
-    def __init__(self, fleet: Fleet, end_ids: list[int], decoding: Decoding) -> None:
+    def __init__(self, fleet: Fleet, end_ids: list[int], decoding: Decoding, config: dict[str, Any]) -> None:
         self.fleet = fleet
         self.end_ids = end_ids
         self.decoding = decoding
+        self.config = config
         self.counts: Counter[str] = Counter()
 
     async def sample(self, server: Server, wanted: WantedSample) -> Sample:
         request = wanted.request
         tokens: list[int] = []
         log_probs: list[float] = []
+        routes: list[np.ndarray] = []
         ended = False
         while not ended and len(tokens) < request.max_tokens:
             before = len(tokens)
@@ -62,11 +67,17 @@ class Generator:
             tokens += reply["output_ids"]
             if request.log_probs:
                 log_probs += reply["meta_info"]["output_token_logprobs"]
+            if request.log_probs and self.decoding.routes:
+                read = len(reply["output_ids"]) if before else len(request.ids) + len(tokens) - 1
+                routes.append(self._routes(server, reply, read))
             if stop_length := self._stop_length(request, tokens, before):
                 tokens = tokens[:stop_length]
                 log_probs = log_probs[:stop_length]
                 ended = True
-        return Sample(request, wanted.index, tokens, not ended, log_probs if request.log_probs else None)
+        sample = Sample(request, wanted.index, tokens, not ended, log_probs if request.log_probs else None)
+        if routes:
+            sample.routes = np.concatenate(routes)[: len(request.ids) + len(tokens) - 1]
+        return sample
 
     def take_metrics(self) -> dict[str, float]:
         counts = self.counts
@@ -89,13 +100,32 @@ class Generator:
             # For a server's drafter: whose samples to guess from, and whether it has learned this input already.
             "custom_params": {"question": request.root.seed % 2**63, "seen": bool(request.parent or tokens)},
         }
-        return {
+        body: dict[str, Any] = {
             "input_ids": request.ids + tokens,
             "sampling_params": parameters,
             "return_logprob": request.log_probs,
             # A later piece goes before everything, while the earlier ones are still cached.
             "priority": self.fleet.context + 1 if tokens else wanted.priority,
         }
+        if request.log_probs and self.decoding.routes:
+            body["return_routed_experts"] = True
+            body["routed_experts_start_len"] = len(request.ids) + len(tokens) - 1 if tokens else 0
+        return body
+
+    def _routes(self, server: Server, reply: dict[str, Any], tokens: int) -> np.ndarray:
+        """The routes of the `tokens` tokens that a reply must cover. A server keeps those of cached KV with it."""
+        per_token = self.config["num_experts_per_tok"]
+        shape = (tokens, self.config["num_hidden_layers"], per_token)
+        numbers = np.frombuffer(b64decode(reply["meta_info"].get("routed_experts") or ""), np.int32)
+        if numbers.size != np.prod(shape):
+            raise RunError(f"{server} returned {numbers.size} routed experts, where {shape} were due")
+        routes = numbers.reshape(shape)
+        # A kernel that chooses experts inside itself leaves SGLang's record at zero.
+        if per_token > 1 and (routes[..., 0] == routes[..., 1]).any():
+            raise RunError(
+                f"{server} did not record its routed experts: add --moe-runner-backend=triton to its flags"
+            )
+        return routes.astype(route_type(self.config["num_experts"]))
 
     def _has_ended(self, server: Server, reply: dict[str, Any], length: int) -> bool:
         """True after an end token and False after `length` tokens. Any other reply raises."""

@@ -79,7 +79,13 @@ def find_python(settings: SglangSettings, cuda: bool) -> Path:
 
 
 def server_flags(
-    settings: SglangSettings, model: Path, dtype: str, context: int, cuda: bool, levers: Levers
+    settings: SglangSettings,
+    model: Path,
+    dtype: str,
+    context: int,
+    cuda: bool,
+    levers: Levers,
+    routes: bool = False,
 ) -> list[str]:
     """The arguments that all the run's servers have. The user's come last, and so win."""
     flags = [
@@ -102,6 +108,8 @@ def server_flags(
         flags += [f"--max-total-tokens={max(32768, 4 * context)}"]
     elif settings.colocated:
         flags += ["--enable-memory-saver"]
+    if routes:
+        flags += ["--enable-return-routed-experts"]
     return [*flags, *levers.flags, *settings.flags]
 
 

@@ -26,6 +26,7 @@ def register() -> None:
     _register_drafts()
     if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
         _allow_fp8_on_a_cpu()
+        _allow_routes_on_a_cpu()
 
 
 def _create_backend(runner: Any, share: bool) -> Any:
@@ -77,3 +78,14 @@ def _allow_fp8_on_a_cpu() -> None:
 
     target = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator.configure"
     HookRegistry.register(target, configure, HookType.AROUND)
+
+
+def _allow_routes_on_a_cpu() -> None:
+    """SGLang pins its record of routed experts through CUDA, even where there is none."""
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    def leave_unpinned(original: Any, *arguments: Any) -> None:
+        pass
+
+    target = "sglang.srt.mem_cache.pool_host.common._cuda_host_register"
+    HookRegistry.register(target, leave_unpinned, HookType.AROUND)
