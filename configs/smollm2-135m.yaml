@@ -1,7 +1,7 @@
 # A real pretrained model that learns word problems on a CPU. It was tuned on MAWPS: see docs/learning.md.
 # This is not the paper's PPPO, which learns little from answers of 20 tokens. Each departure is marked.
 output_dir: runs/smollm2-135m
-steps: 36
+steps: 24
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
   dtype: bfloat16  # on a CPU with neither AVX-512 BF16 nor AMX, float32 is faster
@@ -28,10 +28,10 @@ rollout:
 optimizer:
   lr: 3e-5  # 1e-4 ruins the model within 20 steps
   decay: linear
-  min_lr: 1e-5
+  min_lr: 1.5e-5
   betas: [0.7, 0.99]
 validation:
-  every: 18
+  every: 12
 checkpoint:
-  every: 18
+  every: 12
   keep: 1
