@@ -281,7 +281,7 @@ def test_a_prefix_is_read_once_for_eight_rows_unless_that_is_off(monkeypatch, sh
     monkeypatch.setattr(graphs, "plan_reads", counting)
     engine = make_engine(tiny_model(num_hidden_layers=1), (), triton=True, context=128, shared_reads=shared)
     run(engine, Request(prompts_of([65])[0], 9, 1, 0))
-    assert counted == [64 * prefix_reads + 9 + 1]  # and each row's own token, and that of a row of padding
+    assert counted == [64 * prefix_reads + 9 + 7]  # and each row's own token, and those of the padding
     assert engine.levers == (["shared reads"] if shared else [])
 
 
@@ -306,7 +306,7 @@ def test_sleep_frees_the_pool_and_its_graphs():
 
 @given(st.integers(1, 4096))
 def test_graphs_are_few_and_little_padded(rows):
-    assert rows <= graphs.graph_size(rows) < 1.25 * rows
+    assert rows <= graphs.graph_size(rows) < max(rows + 8, 1.125 * rows)
     assert graphs.graph_size(graphs.graph_size(rows)) == graphs.graph_size(rows)
 
 

@@ -1,7 +1,7 @@
 """One GPU's share of a paper step on Qwen3-4B, counted and priced for an H100. Nothing is timed.
 
 Four questions of rising length get 8 outputs and 64 continuations each. They go through the embedded engine: its
-scheduler, KV pool, drafter, choice of drafts and plan of reads. The model is tiny, and its pool holds as many tokens
+scheduler, KV pool, drafter, choice of drafts and plan of reads. The model is tiny and never run, and its pool holds as many tokens
 as an H100's. In place of the model's draw, each sample replays real text, to a real length. Each pass's rows, tokens
 and KV reads are counted, and priced by `cluster/plan/timing.py`.
 
@@ -26,6 +26,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from pppo_megatron.cluster.plan import timing
 from pppo_megatron.cluster.plan.memory import ENGINE_SHARE, GIB, GPU_BYTES
 from pppo_megatron.cluster.plan.shapes import Shape, qwen3_shape
+from pppo_megatron.kernels.reads import Reads
 from pppo_megatron.methods.prefix import prefix_length
 from pppo_megatron.rollout.costs import Batch, PassCost
 from pppo_megatron.rollout.embedded.engine import EmbeddedEngine
@@ -56,25 +57,32 @@ def continuation_seed(question: int, output: int) -> int:
     return QUESTIONS + question * N + output
 
 
-def endless(samples: list[list[int]], rng: np.random.Generator) -> Iterator[np.ndarray]:
-    """A question's samples in random order, again and again, each time under ids of their own from 1 up."""
-    known = np.unique(np.concatenate(samples))
-    for repeat in itertools.count():
-        for number in rng.permutation(len(samples)):
-            yield 1 + repeat * len(known) + np.searchsorted(known, samples[number])
+class Texts:
+    """Deals out one question's real samples. No token is dealt twice under the same id."""
 
+    def __init__(self, samples: list[list[int]], rng: np.random.Generator) -> None:
+        self._samples = self._endless(samples, rng.permutation(len(samples)))
+        self._rest: list[int] = []
 
-def script(samples: Iterator[np.ndarray], start: int, length: int) -> list[int]:
-    """Tokens `start` to `length` of a response, from as many real samples as it takes. Below the cap, it ends."""
-    count = max(1, length - start)
-    tokens: list[int] = []
-    while len(tokens) < count:
-        sample = next(samples)
-        tokens += sample[min(start, len(sample) // 2) :].tolist()
-    del tokens[count:]
-    if length < CAP:
-        tokens[-1] = END
-    return tokens
+    def script(self, start: int, length: int) -> list[int]:
+        """Tokens `start` to `length` of a response: what the last script left over, then samples from `start` on."""
+        count = max(1, length - start)
+        while len(self._rest) < count:
+            sample = next(self._samples)
+            self._rest += sample[min(start, len(sample) // 2) :].tolist()
+        tokens = self._rest[:count]
+        del self._rest[:count]
+        if length < CAP:
+            tokens[-1] = END
+        return tokens
+
+    @staticmethod
+    def _endless(samples: list[list[int]], order: np.ndarray) -> Iterator[np.ndarray]:
+        """The samples again and again, each time under ids of their own, from 1 up."""
+        known = np.unique(np.concatenate(samples))
+        for repeat in itertools.count():
+            for number in order:
+                yield 1 + repeat * len(known) + np.searchsorted(known, samples[number])
 
 
 def write_scripts(texts: list[list[list[int]]], workload: list[dict], eta: float, seed: int) -> Scripts:
@@ -84,13 +92,13 @@ def write_scripts(texts: list[list[list[int]]], workload: list[dict], eta: float
     for question in range(QUESTIONS):
         quantiles = by_length[int((question + 0.5) / QUESTIONS * len(by_length))]
         lengths = np.minimum(rng.choice(quantiles, (N, 1 + G)), CAP).tolist()
-        samples = endless(texts[(question + seed) % len(texts)], rng)
+        dealer = Texts(texts[(question + seed) % len(texts)], rng)
         for output in range(N):
-            scripts[question, output] = script(samples, 0, lengths[output][0])
+            scripts[question, output] = dealer.script(0, lengths[output][0])
         for output, (own_length, *others) in enumerate(lengths):
             cut = prefix_length(eta, own_length)
             for index, length in enumerate(others):
-                scripts[continuation_seed(question, output), index] = script(samples, cut, length)
+                scripts[continuation_seed(question, output), index] = dealer.script(cut, length)
     return scripts
 
 
@@ -112,18 +120,22 @@ class ReplaySteps(GraphSteps):
 
     def begin(self, rows: list[Generation]) -> Step:
         self.rows = rows
+        self.reads: Reads | None = None
         return super().begin(rows)
 
     def forward(self, size: int, queries: int, sampling: Sampling) -> Tensor:
-        reads = self.plan(size, queries)
-        kv_tokens = int(reads.tokens())
-        own = int((reads.lengths - reads.shared).sum())
+        if self.reads is None:  # what is shared stays the same for as long as the rows do
+            self.reads = self.plan(size, queries)
+            self.shared_by_rows = int(self.reads.shared.sum())
+            self.shared = int(self.reads.tokens() - self.reads.lengths.sum()) + self.shared_by_rows
+        padding = (size - len(self.rows)) * queries
+        own = padding + sum(row.prefix.length + row.own.length for row in self.rows) - self.shared_by_rows
         counts = self.counts
-        counts.seconds += timing.pass_seconds(counts.cost, Batch(size, own, kv_tokens - own), queries - 1)
+        counts.seconds += timing.pass_seconds(counts.cost, Batch(size, own, self.shared), queries - 1)
         counts.passes += 1
         counts.rows += len(self.rows)
         counts.drafts += len(self.rows) * (queries - 1)
-        counts.kv_tokens += kv_tokens
+        counts.kv_tokens += own + self.shared
 
         drawn = np.zeros((2, size, queries), np.float32)
         for number, row in enumerate(self.rows):

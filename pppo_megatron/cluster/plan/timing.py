@@ -93,10 +93,7 @@ def step_seconds(plan: Footprint, eta: float) -> dict[str, float]:
     method = config.algorithm.method
     outputs = config.rollout.questions_per_step * config.algorithm.outputs
     continuations = method.continuations if eta < 1 else 0
-    offloaded = 0.0
-    if config.rollout.colocated:
-        parts = plan.trainer()
-        offloaded = parts["weights"] + parts["optimizer"]
+    offloaded = plan.lasting_state if config.rollout.colocated else 0
     return {
         "sampling": sampling_seconds(plan, outputs, continuations, eta) * method.decoded_share,
         "training": training_seconds(plan, outputs, method.trained_share(eta)),

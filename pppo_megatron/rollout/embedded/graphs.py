@@ -140,9 +140,13 @@ class GraphSteps:
 
 
 def graph_size(rows: int) -> int:
-    """`rows` rounded up to one of four sizes in each doubling: few graphs, and under a quarter of padding."""
-    power_of_two = 2 ** math.floor(math.log2(rows))
-    spacing = max(1, power_of_two // 4)
+    """`rows` rounded up to a size that has a graph: 1, 2, 4, multiples of 8, and from 128 eight in each doubling.
+
+    Padding costs nothing while a pass is bound by reading the weights. Later it costs arithmetic.
+    """
+    if rows <= 8:
+        return 2 ** math.ceil(math.log2(rows))
+    spacing = max(8, 2 ** math.floor(math.log2(rows)) // 8)
     return math.ceil(rows / spacing) * spacing
 
 
