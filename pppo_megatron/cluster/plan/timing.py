@@ -21,7 +21,7 @@ DRAFTER_SECONDS = 1e-3
 GRAPH_SECONDS = 0.1
 """To record one CUDA graph."""
 GAINS = np.interp(range(16), [0, 1, 3, 5, 7], [1, 1.5, 1.9, 2.0, 2.1]).tolist()
-"""The tokens that a row gains in a pass, by its number of drafts: the least that `tools/bench/drafts.py` saw."""
+"""The tokens that a row gains in a pass, by its number of drafts. A low estimate: for a family drafted alone."""
 
 
 def pass_seconds(cost: PassCost, batch: Batch, drafts: int) -> float:
