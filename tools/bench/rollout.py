@@ -1,9 +1,9 @@
 """One GPU's share of a paper step on Qwen3-4B, counted and priced for an H100. Nothing is timed.
 
 Four questions of rising length get 8 outputs and 64 continuations each. They go through the embedded engine: its
-scheduler, KV pool, drafter, choice of drafts and plan of reads. The model is tiny and never run, and its pool holds as many tokens
-as an H100's. In place of the model's draw, each sample replays real text, to a real length. Each pass's rows, tokens
-and KV reads are counted, and priced by `cluster/plan/timing.py`.
+scheduler, KV pool, drafter, choice of drafts and plan of reads. The model is tiny and never run, and its pool holds
+as many tokens as an H100's. In place of the model's draw, each sample replays real text, to a real length. Each
+pass's rows, tokens and KV reads are counted, and priced by `cluster/plan/timing.py`.
 
 The peer is the same engine with no lever, and an equally full pool. Only ours pays for recording CUDA graphs, as a
 server would record its own once. No real sample is shown to the drafter twice: when a question's are used up, they
