@@ -165,8 +165,9 @@ def _transfer(
     alone = _grades(saved.sample(f"{name}-alone", prompts, settings.outputs * count, finisher.cap))
     together = _finish(saved, f"{name}-together", prompts, openings, count, finisher.cap)
     files = opened.description["sample_files"] + saved.take_files()
+    description: dict[str, Any] = opened.description | {"questions": len(prompts), "sample_files": files}
     return Transfer(
-        **opened.description | {"questions": len(prompts), "sample_files": files},
+        **description,
         eta=settings.eta,
         finisher=saved.producer.model,
         finisher_step=saved.producer.step,

@@ -39,7 +39,7 @@ def read_like_training(
     needs: dict[str, Any] = {"for_verifier": grading.user_verifier is not None}
     if grader:
         needs |= {"columns": grader.columns, "optional_columns": grader.optional_columns}
-    problems = {}
+    problems: dict[str, list[Problem]] = {}
     for source in settings.benchmarks:
         reading = given
         if trained and benchmark_name(source) not in BENCHMARKS:
