@@ -35,8 +35,9 @@ class Method:
 
     where r_it = π_θ / π_old at token t of o_i, and A_i is o_i's score, standardised within the question.
 
-    Every rank has an instance and gives it the same groups, so each must return the same results: draw no
-    unseeded random numbers. Checkpoints do not hold an instance's attributes.
+    Every rank has an instance, but only the first rank's is given a step's groups. So `cut`, `loss` and
+    `next_schedule` must not read attributes that other calls set. Draw no unseeded random numbers. Checkpoints do
+    not hold an instance's attributes.
 
     Example:
         class Centred(PPPO):
