@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pppo_megatron.data.tables import Table
+from pppo_megatron.data.tables import SourceTable
 from pppo_megatron.errors import InputError
 
 BATCH_ROWS = 4096
@@ -18,7 +18,7 @@ FREE_EXPANSION_BYTES = 128 * 2**20
 BYTES_A_VALUE = 16
 
 
-def parquet_table(path: Path) -> Table:
+def parquet_table(path: Path) -> SourceTable:
     def batches(columns: list[str]) -> Iterator[pa.RecordBatch]:
         # Small reads and batches: a single row group may hold the whole set.
         with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
@@ -30,20 +30,20 @@ def parquet_table(path: Path) -> Table:
         return _table(file.schema_arrow, batches)
 
 
-def ipc_table(path: Path) -> Table:
+def ipc_table(path: Path) -> SourceTable:
     """An `.arrow` file: a stream, as `datasets` writes it, or a file with a footer, as Feather is."""
     source = pa.memory_map(str(path))
     open_reader = pa.ipc.open_file if source.read_at(6, 0) == b"ARROW1" else pa.ipc.open_stream
     return loaded_table(open_reader(source).read_all())
 
 
-def loaded_table(table: Any) -> Table:
+def loaded_table(table: Any) -> SourceTable:
     """A pyarrow table, or the one inside a `datasets.Dataset`."""
     pa.default_memory_pool().release_unused()  # a first load from the Hub leaves whole row groups in the pool
     return _table(table.schema, lambda columns: table.to_reader(BATCH_ROWS))
 
 
-def _table(schema: pa.Schema, batches: Callable[[list[str]], Iterable[pa.RecordBatch]]) -> Table:
+def _table(schema: pa.Schema, batches: Callable[[list[str]], Iterable[pa.RecordBatch]]) -> SourceTable:
     fields = list(_fields(schema))
     keys_by_name = {".".join(keys): keys for keys, _ in fields}
 
@@ -54,7 +54,7 @@ def _table(schema: pa.Schema, batches: Callable[[list[str]], Iterable[pa.RecordB
 
     columns = [".".join(keys) for keys, is_object in fields if not is_object]
     objects = [".".join(keys) for keys, is_object in fields if is_object]
-    return Table(columns, objects, select)
+    return SourceTable(columns, objects, select)
 
 
 def _fields(

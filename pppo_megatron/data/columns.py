@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pppo_megatron.data.settings import DataSettings
-from pppo_megatron.data.tables import Table
+from pppo_megatron.data.tables import SourceTable
 from pppo_megatron.data.template import Template, parse_template
 from pppo_megatron.errors import InputError
 
@@ -102,7 +102,7 @@ def plain_name(column: str) -> str:
     return "_".join(column.lower().replace("-", " ").split())
 
 
-def layout_by_names(table: Table, settings: DataSettings, needs: Needs) -> Layout:
+def layout_by_names(table: SourceTable, settings: DataSettings, needs: Needs) -> Layout:
     if not table.columns:
         raise InputError("it holds no rows.")
     if settings.template and settings.question_column:
@@ -136,13 +136,13 @@ def _find(columns: Sequence[str], names: Sequence[str], role: str) -> list[str]:
     return found
 
 
-def _named(table: Table, name: str) -> str | None:
+def _named(table: SourceTable, name: str) -> str | None:
     """The column that a template or a verifier means by `name`. There `a` and `A` may be two columns."""
     columns = _with_objects(table)
     return name if columns.count(name) == 1 else _first(_find(columns, [name], name))
 
 
-def _with_objects(table: Table) -> list[str]:
+def _with_objects(table: SourceTable) -> list[str]:
     return table.columns + sorted(set(table.objects) - set(table.columns))
 
 
@@ -150,11 +150,11 @@ def _matching(columns: Sequence[str], pattern: re.Pattern[str]) -> list[str]:
     return [column for column in columns if pattern.fullmatch(plain_name(column))]
 
 
-def _listed(table: Table) -> list[str]:
+def _listed(table: SourceTable) -> list[str]:
     return [column[:60] for column in table.columns[:30]]
 
 
-def _not_found(table: Table, role: str, names: Sequence[str]) -> InputError:
+def _not_found(table: SourceTable, role: str, names: Sequence[str]) -> InputError:
     or_template = " or data.template" if role == "question" else ""
     return InputError(
         f"no {role} column ({', '.join(names)}) among {_listed(table)}. "
@@ -162,7 +162,7 @@ def _not_found(table: Table, role: str, names: Sequence[str]) -> InputError:
     )
 
 
-def _question_columns(table: Table, settings: DataSettings) -> list[str]:
+def _question_columns(table: SourceTable, settings: DataSettings) -> list[str]:
     names = [settings.question_column] if settings.question_column else QUESTIONS
     found = _find(table.columns, names, "question")
     if not found and not settings.question_column:
@@ -172,7 +172,7 @@ def _question_columns(table: Table, settings: DataSettings) -> list[str]:
     return found
 
 
-def _answer_columns(table: Table, settings: DataSettings, needs: Needs) -> list[str]:
+def _answer_columns(table: SourceTable, settings: DataSettings, needs: Needs) -> list[str]:
     columns = _with_objects(table) if needs.raw_golds else table.columns
     names = [settings.answer_column] if settings.answer_column else ANSWERS
     found = _find(columns, names, "answer")
@@ -186,7 +186,7 @@ def _answer_columns(table: Table, settings: DataSettings, needs: Needs) -> list[
     return found
 
 
-def _asked_columns(table: Table, needs: Needs) -> dict[str, str]:
+def _asked_columns(table: SourceTable, needs: Needs) -> dict[str, str]:
     asked = {}
     for name in (*needs.columns, *needs.optional_columns):
         column = _named(table, name)
@@ -197,7 +197,7 @@ def _asked_columns(table: Table, needs: Needs) -> dict[str, str]:
     return asked
 
 
-def _template(text: str, table: Table, answer: str | None, needs: Needs) -> Template:
+def _template(text: str, table: SourceTable, answer: str | None, needs: Needs) -> Template:
     try:
         template = parse_template(text, lambda name: _named(table, name), answer)
     except InputError as error:
@@ -207,7 +207,7 @@ def _template(text: str, table: Table, answer: str | None, needs: Needs) -> Temp
     return template
 
 
-def _add_other_parts(layout: Layout, table: Table) -> None:
+def _add_other_parts(layout: Layout, table: SourceTable) -> None:
     """A template says all that the question holds. Without one, contexts and options are found by name."""
     taken = {layout.question, layout.answer, *layout.other_questions}
     free = [column for column in _with_objects(table) if column not in taken]

@@ -16,7 +16,7 @@ from pppo_megatron.data.overlap import contains
 from pppo_megatron.data.problem import AnswerType, Message, Problem
 from pppo_megatron.data.questions import read_question, with_system_settings
 from pppo_megatron.data.settings import DataSettings
-from pppo_megatron.data.tables import Table
+from pppo_megatron.data.tables import SourceTable
 from pppo_megatron.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class DistinctRow:
 class RowReader:
     """Reads one table. Some choices, such as whether a gold counts options from 0, need all of its rows."""
 
-    def __init__(self, table: Table, settings: DataSettings, needs: Needs, seed: int) -> None:
+    def __init__(self, table: SourceTable, settings: DataSettings, needs: Needs, seed: int) -> None:
         self.table = table
         self.settings = settings
         self.needs = needs

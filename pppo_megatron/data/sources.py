@@ -11,7 +11,7 @@ from typing import Any
 
 from pppo_megatron.data.cells import printable
 from pppo_megatron.data.settings import DataSettings
-from pppo_megatron.data.tables import FORMATS, MAX_NESTING, Table, file_format, open_file
+from pppo_megatron.data.tables import FORMATS, MAX_NESTING, SourceTable, file_format, open_file
 from pppo_megatron.errors import InputError
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -20,7 +20,7 @@ SPLIT_IN_A_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|ev
 NOT_SHARDS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
-def tables_of(source: str, settings: DataSettings) -> dict[str, Callable[[], Table]]:
+def tables_of(source: str, settings: DataSettings) -> dict[str, Callable[[], SourceTable]]:
     """A function that opens each of the source's tables, by the name that messages give it."""
     path = Path(source).expanduser()
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
@@ -99,7 +99,7 @@ def _choose_split[T](splits: Mapping[str, T], settings: DataSettings) -> T:
     return splits[split]
 
 
-def _saved_table(folder: Path, settings: DataSettings) -> Table:
+def _saved_table(folder: Path, settings: DataSettings) -> SourceTable:
     import datasets
 
     try:
@@ -109,7 +109,7 @@ def _saved_table(folder: Path, settings: DataSettings) -> Table:
     return _split_table(saved if isinstance(saved, datasets.DatasetDict) else {"": saved}, settings)
 
 
-def _hub_table(hub_id: str, settings: DataSettings) -> Table:
+def _hub_table(hub_id: str, settings: DataSettings) -> SourceTable:
     import datasets
 
     try:
@@ -122,7 +122,7 @@ def _hub_table(hub_id: str, settings: DataSettings) -> Table:
     return _split_table(splits, settings)
 
 
-def _split_table(splits: Mapping[str, Any], settings: DataSettings) -> Table:
+def _split_table(splits: Mapping[str, Any], settings: DataSettings) -> SourceTable:
     from pppo_megatron.data.arrow import loaded_table
 
     return loaded_table(_choose_split(splits, settings).data)

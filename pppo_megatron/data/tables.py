@@ -26,7 +26,7 @@ JSON_EXAMPLES = 4096
 
 
 @dataclass(frozen=True)
-class Table:
+class SourceTable:
     """One file or Hub split. A field `b` inside a column `a` is the column `a.b`."""
 
     columns: list[str]
@@ -49,7 +49,7 @@ def file_format(path: Path) -> str:
     return without_compression(path).suffix.lower()
 
 
-def open_file(path: Path) -> Table:
+def open_file(path: Path) -> SourceTable:
     suffix = file_format(path)
     if suffix not in FORMATS:
         raise InputError(f"give a file whose name ends in {', '.join(FORMATS)}, or a folder of them.")
@@ -81,7 +81,7 @@ def _open_text(path: Path) -> TextIO:
     return io.TextIOWrapper(pyarrow.input_stream(path), encoding="utf-8-sig")
 
 
-def _csv_table(path: Path) -> Table:
+def _csv_table(path: Path) -> SourceTable:
     delimiter = "\t" if file_format(path) == ".tsv" else _delimiter(path)
     filled = (row for _, row in _csv_rows(path, delimiter) if "".join(row).strip())
     header = next((row for row in filled if row[0] != "sep="), [])  # a first line `sep=;` is for Excel
@@ -101,7 +101,7 @@ def _csv_table(path: Path) -> Table:
                     f"Put double quotes around each cell that holds {delimiter!r} or a line break."
                 )
 
-    return Table(header, [], select, semicolons=delimiter == ";")
+    return SourceTable(header, [], select, semicolons=delimiter == ";")
 
 
 def _delimiter(path: Path) -> str:
@@ -134,7 +134,7 @@ def _csv_rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
             ) from error
 
 
-def _json_table(path: Path) -> Table:
+def _json_table(path: Path) -> SourceTable:
     """A first pass finds the columns, as any row may bring a new one."""
     columns: dict[str, tuple[str, ...]] = {}
     objects: dict[str, tuple[str, ...]] = {}
@@ -151,7 +151,7 @@ def _json_table(path: Path) -> Table:
         for row in _json_rows(path, _EXACT_DECODER):
             yield [_json_cell(row, keys) for keys in wanted]
 
-    return Table(list(columns), list(objects), select, is_json=True)
+    return SourceTable(list(columns), list(objects), select, is_json=True)
 
 
 def _json_fields(row: dict[str, Any], parents: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:

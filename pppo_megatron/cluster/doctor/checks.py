@@ -25,7 +25,7 @@ class NotRun(Exception):
     """With the reason why this machine or recipe has no use for a test."""
 
 
-class Verdict(NamedTuple):
+class Finding(NamedTuple):
     passed: bool
     detail: str
 
@@ -40,7 +40,7 @@ class SelfTests:
         self.gpus = torch.cuda.device_count()
         self._timings: dict[tuple[str, ...], levers.Timing] = {}
 
-    def by_name(self) -> dict[str, Callable[[], Verdict]]:
+    def by_name(self) -> dict[str, Callable[[], Finding]]:
         """Every test, in the order in which to run them."""
         tests = {
             "libraries": self.libraries,
@@ -53,21 +53,21 @@ class SelfTests:
         }
         return tests | {f"+ {lever}": partial(self.lever, lever) for lever in levers.LEVERS}
 
-    def libraries(self) -> Verdict:
+    def libraries(self) -> Finding:
         if faults := libraries.faults():
-            return Verdict(False, "; ".join(faults))
-        return Verdict(True, "no second copy of cuDNN, cuBLAS or NCCL is loaded")
+            return Finding(False, "; ".join(faults))
+        return Finding(True, "no second copy of cuDNN, cuBLAS or NCCL is loaded")
 
-    def local_layers(self) -> Verdict:
+    def local_layers(self) -> Finding:
         model = self.config.model.model_copy(update={"transformer_engine": False, "fp8": False})
         return compare(self._update(model), self._reference, model)
 
-    def transformer_engine(self) -> Verdict:
+    def transformer_engine(self) -> Finding:
         if reason := backends.why_not_transformer_engine(self.config.model):
             raise NotRun(reason)
         return compare(self._single, self._reference, self.config.model)
 
-    def parallel(self) -> Verdict:
+    def parallel(self) -> Finding:
         """Two ranks along each axis that the recipe divides, or tensor parallelism if it divides none."""
         if not self._has_devices(2):
             raise NotRun("it needs two GPUs")
@@ -77,9 +77,9 @@ class SelfTests:
         for axis in divided or ["tensor"]:
             verdicts[axis] = compare(self._update(model, **{axis: 2}), self._single, model)
         details = "; ".join(f"{axis}=2: {verdict.detail}" for axis, verdict in verdicts.items())
-        return Verdict(all(verdict.passed for verdict in verdicts.values()), details)
+        return Finding(all(verdict.passed for verdict in verdicts.values()), details)
 
-    def engine(self) -> Verdict:
+    def engine(self) -> Finding:
         """The recipe's engine gets its weights by the recipe's route, twice."""
         rollout, ranks = self.small_fleet()
         limit = LIMITS["fp8"] if rollout.kv_dtype == "fp8" else _limit(self.config.model)
@@ -88,9 +88,9 @@ class SelfTests:
         if rollout.engine == "sglang":
             servers = f"{rollout.sglang.servers} server(s) of {rollout.sglang.tensor_parallel} rank(s)"
             detail += f"; `{rollout.sglang.route}` sync from {ranks} rank(s) to {servers} on this machine"
-        return Verdict(before <= limit and after <= limit, detail)
+        return Finding(before <= limit and after <= limit, detail)
 
-    def memory(self) -> Verdict:
+    def memory(self) -> Finding:
         if not self.gpus:
             raise NotRun("there is no GPU")
         if not self.config.rollout.colocated:
@@ -99,12 +99,12 @@ class SelfTests:
         # A sleeping engine keeps its CUDA context and its kernels.
         passed = seen.engine_freed > seen.engine_took / 2 > 0 and seen.trainer_freed >= seen.optimizer_state
         engine = f"the engine gave back {seen.engine_freed >> 20} of {seen.engine_took >> 20} MiB"
-        return Verdict(passed, f"{engine}, the trainer {seen.trainer_freed >> 20} MiB")
+        return Finding(passed, f"{engine}, the trainer {seen.trainer_freed >> 20} MiB")
 
-    def stock_decoding(self) -> Verdict:
+    def stock_decoding(self) -> Finding:
         return self._judge(self._timing(()), LIMITS[self.config.model.dtype])
 
-    def lever(self, name: str) -> Verdict:
+    def lever(self, name: str) -> Finding:
         """Decoding with this lever and those before it, against decoding with only those before it."""
         earlier = levers.LEVERS[: levers.LEVERS.index(name)]
         timing = self._timing((*earlier, name))
@@ -112,11 +112,11 @@ class SelfTests:
             raise NotRun("the engine does not use it on this device")
         passed, detail = self._judge(timing, LIMITS["fp8" if name == "FP8 KV" else self.config.model.dtype])
         if not self.gpus:
-            return Verdict(passed, detail)
+            return Finding(passed, detail)
         cost = timing.pass_seconds / self._timing(earlier).pass_seconds
         if name == "drafts":  # random text gains nothing from drafts, so only their cost can be measured
-            return Verdict(passed, f"{detail}, so they pay above {cost:.2f} tokens a pass")
-        return Verdict(passed, f"{detail}, {1 / cost:.2f}× as fast")
+            return Finding(passed, f"{detail}, so they pay above {cost:.2f} tokens a pass")
+        return Finding(passed, f"{detail}, {1 / cost:.2f}× as fast")
 
     def small_fleet(self) -> tuple[RolloutSettings, int]:
         """The recipe's engine cut down to at most two ranks a side, and the number of trainer ranks to go with it.
@@ -146,12 +146,12 @@ class SelfTests:
         """A CPU runs any number of ranks."""
         return self.gpus == 0 or self.gpus >= count
 
-    def _judge(self, timing: levers.Timing, limit: float) -> Verdict:
+    def _judge(self, timing: levers.Timing, limit: float) -> Finding:
         error = timing.log_prob_error
         detail = f"log-probs {error:.1e} (limit {limit:g})"
         if self.gpus:  # a CPU's few passes are too short to time
             detail += f"; {1000 * timing.pass_seconds:.1f} ms a pass"
-        return Verdict(error <= limit, detail)
+        return Finding(error <= limit, detail)
 
     @cached_property
     def _model(self) -> Path:
@@ -200,7 +200,7 @@ def on_ranks[T](ranks: int, trial: Callable[..., T], *arguments: Any) -> T:
     return run_ranks(lambda: ranks, trial, *arguments)
 
 
-def compare(got: trials.Update, want: trials.Update, model: ModelSettings) -> Verdict:
+def compare(got: trials.Update, want: trials.Update, model: ModelSettings) -> Finding:
     """Passes if the mean log-prob and every parameter's gradient are within the limit for the model's type."""
     limit = _limit(model)
     gap = float((got.log_probs - want.log_probs).abs().mean())
@@ -211,7 +211,7 @@ def compare(got: trials.Update, want: trials.Update, model: ModelSettings) -> Ve
     worst = max(errors, key=errors.__getitem__)
     where = f" in {worst}" if errors[worst] > limit else ""
     detail = f"log-probs {gap:.1e}, gradients {errors[worst]:.1e}{where} (limit {limit:g})"
-    return Verdict(gap <= limit and errors[worst] <= limit, detail)
+    return Finding(gap <= limit and errors[worst] <= limit, detail)
 
 
 def _limit(model: ModelSettings) -> float:

@@ -25,15 +25,15 @@ DRAFTS = 3
 
 
 @dataclass(frozen=True)
-class Workload:
+class TimedLoad:
     prefixes: int
     prefix_tokens: int
     continuations: int
     tokens: int
 
 
-ON_A_GPU = Workload(prefixes=12, prefix_tokens=1536, continuations=8, tokens=1024)
-ON_A_CPU = Workload(prefixes=1, prefix_tokens=70, continuations=2, tokens=6)
+ON_A_GPU = TimedLoad(prefixes=12, prefix_tokens=1536, continuations=8, tokens=1024)
+ON_A_CPU = TimedLoad(prefixes=1, prefix_tokens=70, continuations=2, tokens=6)
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class _Endless(ModelSource):
         return []
 
 
-def _sample(engine: Engine, workload: Workload, seed: int) -> list[Sample]:
+def _sample(engine: Engine, workload: TimedLoad, seed: int) -> list[Sample]:
     rng = random.Random(seed)
     for _ in range(workload.prefixes):
         prefix = rng.choices(range(VOCABULARY), k=workload.prefix_tokens)

@@ -10,7 +10,7 @@ import torch
 from megatron.core.optimizer import Adam
 from transformers.utils.logging import disable_progress_bar
 
-from pppo_megatron.cluster.doctor.checks import NotRun, SelfTests, Verdict
+from pppo_megatron.cluster.doctor.checks import Finding, NotRun, SelfTests
 from pppo_megatron.config import Config
 from pppo_megatron.errors import InputError, RunError
 from pppo_megatron.model import backends
@@ -71,7 +71,7 @@ def set_up(config: Config) -> dict[str, str]:
     return lines
 
 
-def _outcome(test: Callable[[], Verdict]) -> str:
+def _outcome(test: Callable[[], Finding]) -> str:
     try:
         passed, detail = test()
     except NotRun as reason:

@@ -18,14 +18,14 @@ def launch_flags(context: run.cli.RunContext) -> list[str]:
     return flags
 
 
-class Verbatim(run.cli.RunContext):
+class RawArguments(run.cli.RunContext):
     """NeMo-Run's own parser would read `010` as a number, and its command exits with 0 when a job fails."""
 
     def cli_execute(self, fn: Any, args: list[str], entrypoint_type: str = "task") -> None:
         sys.exit(cli.main(["launch", *launch_flags(self), *fn(), *args]))
 
 
-entrypoint = run.cli.entrypoint(namespace="pppo", type="experiment", run_ctx_cls=Verbatim)
+entrypoint = run.cli.entrypoint(namespace="pppo", type="experiment", run_ctx_cls=RawArguments)
 
 
 @entrypoint

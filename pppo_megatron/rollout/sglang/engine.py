@@ -29,7 +29,7 @@ from pppo_megatron.rollout.sglang.plan import (
     server_flags,
     write_model_folder,
 )
-from pppo_megatron.rollout.sglang.scheduler import Scheduler
+from pppo_megatron.rollout.sglang.scheduler import Dispatcher
 from pppo_megatron.rollout.sglang.server import Server
 from pppo_megatron.rollout.sglang.settings import SglangSettings
 from pppo_megatron.rollout.sglang.sync import WeightSync
@@ -74,7 +74,7 @@ class SglangEngine:
         work_dir = work_dir.absolute()
         self.background = Background()
         self.fleet = Fleet(settings, str(dtype).removeprefix("torch."), context, decoding.routes)
-        self.scheduler = Scheduler(Generator(self.fleet, end_ids, decoding, self.config))
+        self.scheduler = Dispatcher(Generator(self.fleet, end_ids, decoding, self.config))
         parts = self.fleet, self.background, world
         self.route: routes.Route = {
             "shared": routes.Shared(*parts),

@@ -7,7 +7,6 @@ is unchanged. SGLang is imported inside the functions, as the trainer reads thes
 import os
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 SHARED_BACKEND = "pppo"
 UNSHARED_BACKEND = "pppo_unshared"
@@ -73,8 +72,11 @@ def _allow_fp8_on_a_cpu() -> None:
 
         if attention_backends()[0] not in BACKENDS:
             return original(configurator, **arguments)
-        with patch.object(current_platform, "is_cpu", return_value=False):
+        current_platform.is_cpu = lambda: False
+        try:
             return original(configurator, **arguments)
+        finally:
+            del current_platform.is_cpu  # which uncovers its class's own method
 
     target = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator.configure"
     HookRegistry.register(target, configure, HookType.AROUND)

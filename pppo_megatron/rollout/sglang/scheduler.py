@@ -33,7 +33,7 @@ def priority(request: Request) -> int:
     return 0
 
 
-class Scheduler:
+class Dispatcher:
     """Lives on the background loop, and hands samples, or the error that ends the run, to `results`."""
 
     def __init__(self, generator: Generator) -> None:
