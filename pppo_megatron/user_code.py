@@ -80,6 +80,11 @@ def _split(reference: str) -> tuple[str, str]:
 def _importing(source: str) -> Iterator[None]:
     """Searches the working directory first, and reports whatever the user's code raises as bad input."""
     importlib.invalidate_caches()
+    for path, (_, module) in list(_loaded.items()):
+        # A file that was loaded by its path must not stand in for another module of the same name.
+        if module.__name__ == source:
+            del _loaded[path]
+            sys.modules.pop(source, None)
     try:
         with _searched_first(os.getcwd()):
             yield

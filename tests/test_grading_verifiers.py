@@ -228,3 +228,12 @@ def test_code_that_fails_to_load_is_bad_input(workspace, source, cause):
     (workspace / "broken.py").write_text(source)
     with pytest.raises(InputError, match=cause):
         load_object("broken.py:name")
+
+
+def test_a_file_loaded_by_path_does_not_hide_a_module_of_its_name(tmp_path, monkeypatch):
+    for folder in ("first", "second"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "namesake.py").write_text(f"WHERE = {folder!r}")
+    assert load_object(f"{tmp_path}/first/namesake.py:WHERE") == "first"
+    monkeypatch.chdir(tmp_path / "second")
+    assert load_object("namesake:WHERE") == "second"
