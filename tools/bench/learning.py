@@ -30,8 +30,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
     # Of the candidates in docs/learning.md, `pppo probe` found the most lock-in in this one.
     "long": {
         "data.instruction": "",
-        "rollout.max_response_tokens": 96,
-        "rollout.questions_per_step": 8,
+        "rollout.max_response_tokens": 80,
+        "rollout.questions_per_step": 6,
         "steps": 8,
         "validation.every": 8,
         "validation.size": 64,
