@@ -13,3 +13,8 @@ class PPPOOnEveryRow(PPPO):
 class GRPOOnEveryRow(GRPO):
     def advantages(self, rewards: np.ndarray) -> np.ndarray:
         return np.resize([1.0, -1.0], len(rewards))
+
+
+def no_reward(question: str, response: str, gold: str) -> float:
+    """For random weights, whose text is not worth a maths grader."""
+    return 0.0

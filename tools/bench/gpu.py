@@ -79,7 +79,7 @@ def main() -> int:
             arguments += shlex.split(PARTS[name].without_a_gpu)
         if options.te_wheel and name == "head":
             arguments.append(f"--te-wheel={options.te_wheel.absolute()}")
-        if options.workload and name in ("decode", "train", "train-4b", "step"):
+        if options.workload and name in ("decode", "train", "train-4b"):
             arguments.append(f"--workload={options.workload.absolute()}")
         log = options.output / f"{name}.log"
         start = time.monotonic()

@@ -66,6 +66,7 @@ def write_random_model(folder: Path, arguments: argparse.Namespace, questions: i
         "model.path": str(folder / "model"),
         "data.train": write_problems(folder, problems),
         "data.instruction": "",
+        "grading.verifier": f"{METHODS}:no_reward",
     }
 
 
