@@ -63,7 +63,8 @@ def short(response):
     return True
 """
 PARENT = """
-import sys
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
 from pppo_megatron.data.problem import Problem
 from pppo_megatron.rewards.pool import Grader
 from pppo_megatron.rewards.settings import GradingSettings

@@ -61,7 +61,7 @@ def write_report(folders: list[Path], output: Path) -> str:
 
 def _once_each[R: Result](by_folder: Iterable[list[R]]) -> list[R]:
     """A result may be reached both through its run and through its own folder."""
-    distinct = {}
+    distinct: dict[str, R] = {}
     for results in by_folder:
         distinct |= {result.model_dump_json(): result for result in results}
     return list(distinct.values())

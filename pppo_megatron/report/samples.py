@@ -143,7 +143,7 @@ def _output(record: Record, decode: Decode, problem: Problem | None) -> ShownOut
     def shown(response: Record, rest: list[int] | None) -> dict[str, Any]:
         fields = {
             "length": response["length"],
-            "score": float(response.get("score", response["correct"])),
+            "score": float(response["score"] if "score" in response else response["correct"]),
             "correct": response["correct"],
             "truncated": response.get("truncated", False),
             "timed_out": response.get("timed_out", False),

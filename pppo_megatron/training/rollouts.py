@@ -26,7 +26,7 @@ def write_rollouts(path: Path, groups: list[Group], token_limit: int | None) -> 
 
 def _outputs_that_keep_their_tokens(groups: list[Group], limit: int | None) -> set[Place]:
     """Those whose grading timed out come first, as they are rare and need looking at. Then whole questions in order."""
-    outputs = {}
+    outputs: dict[Place, Output] = {}
     for number, group in enumerate(groups):
         outputs |= {(number, index): output for index, output in enumerate(group.outputs)}
     if limit is None:

@@ -29,7 +29,7 @@ class MaskedPPPO(PPPO):
         rows = []
         for group, masks in zip(groups, self.token_masks(groups), strict=True):
             for output, mask in zip(group.outputs, masks, strict=True):
-                terms = {
+                terms: dict = {
                     "advantage": output.advantage * mask,
                     "mask": mask,
                     "weight": 1 / (len(groups) * self.normaliser(group, output)),
