@@ -19,7 +19,11 @@ pytestmark = NEEDS_SERVERS
 
 def train(small_run, *changes):
     command = [sys.executable, "-m", "pppo_megatron", "train", *small_run, "rollout.engine=sglang", *changes]
-    return psutil.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0)
+
+    def hear_ctrl_c():  # a background shell ignores it
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    return psutil.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0, preexec_fn=hear_ctrl_c)
 
 
 def servers_of(run):
