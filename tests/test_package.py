@@ -46,7 +46,7 @@ def state():
     return names, modes, torch._C._len_torch_function_stack(), torch.get_rng_state().tolist()
 before = state()
 for module in pkgutil.walk_packages(pppo_megatron.__path__, "pppo_megatron."):
-    if not module.name.endswith(("sglang.backend", "sglang.serve")):  # these run in SGLang's Python
+    if not module.name.endswith(("sglang.backend", "sglang.drafting", "sglang.serve")):  # for SGLang's Python
         importlib.import_module(module.name)
 assert state() == before
 """
