@@ -4,7 +4,7 @@ import argparse
 import json
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +79,7 @@ def median_seconds[T](work: Callable[[], T], repeats: int) -> tuple[float, T]:
     return statistics.median(timed(work)[0] for _ in range(repeats)), result
 
 
-def in_turn[T](work: dict[str, Callable[[], T]], repeats: int) -> tuple[dict[str, float], dict[str, T]]:
+def in_turn[T](work: Mapping[str, Callable[[], T]], repeats: int) -> tuple[dict[str, float], dict[str, T]]:
     """Each one's median seconds, and the result of its run to warm up. Taking turns spreads any noise over all."""
     results = {name: function() for name, function in work.items()}
     seconds: dict[str, list[float]] = {name: [] for name in work}

@@ -5,6 +5,7 @@ needs a pass for the old log-probs. Weights are random, lengths are real, and ev
 neither side drops a row.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -85,7 +86,7 @@ def main() -> None:
         measure.header("η", "system", "seconds", "gradient norm", "over ours", "MFU")
         for eta in (0.15, 0.35):
             groups = random_groups(lengths, measure.PROMPT // shrink, hf.vocab_size, eta)
-            updates = {"ours": learn}
+            updates: dict[str, Callable] = {"ours": learn}
             if not arguments.alone:
                 updates["whole masked outputs"] = masked_update
             work = {name: partial(update, trainer, groups, METHOD) for name, update in updates.items()}
