@@ -8,14 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from reference import assert_close, random_groups, saved_names
+from reference import assert_close, method, random_groups, saved_names
 from test_trainer import ETA, TEMPERATURE, make_trainer, on_ranks, weights
 from tiny import YARN, tiny_model
 
 from pppo_megatron.cluster.doctor import checks, report, trials
 from pppo_megatron.config import load_config
 from pppo_megatron.kernels.fused_head import FusedHead, transformer_engine_rows
-from pppo_megatron.methods.settings import AlgorithmSettings
 from pppo_megatron.model import build
 from pppo_megatron.model.settings import ModelSettings, ParallelSettings
 from pppo_megatron.training.settings import OptimizerSettings
@@ -102,7 +101,7 @@ def take_a_step(world, layout, folder, kind, number):
         trainer.load(folder / f"{kind}-{number}")
         torch.testing.assert_close(state(trainer), torch.load(folder / f"{kind}-state"), rtol=0, atol=0)
     trainer.offload().restore()
-    learn(trainer, random_groups(hf, 3, ETA, TEMPERATURE), AlgorithmSettings())
+    learn(trainer, random_groups(hf, 3, ETA, TEMPERATURE), method())
     (folder / f"{kind}-{number + 1}").mkdir()
     trainer.save(folder / f"{kind}-{number + 1}")
     torch.save(state(trainer), folder / f"{kind}-state")

@@ -13,6 +13,8 @@ def nemo_run_home(tmp_path_factory):
     """NeMo-Run reads this when it is imported, and lists its jobs there."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NEMORUN_HOME", str(tmp_path_factory.mktemp("nemo")))
+        # A job inherits the shell's variables, and each node has an address of its own, which its servers are given.
+        patch.delenv("SGLANG_HOST_IP", raising=False)
         yield
 
 
