@@ -132,6 +132,15 @@ def install(wheel):
     h100 = types.SimpleNamespace(major=9, minor=0, multi_processor_count=132)
     torch.cuda.get_device_properties = lambda *_: h100
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
+    move = torch.Tensor.to
+
+    def move_within_the_cpu(tensor, *arguments, **options):
+        """A recomputed forward pass runs inside the backward one, and so outside `megatron_device`."""
+        if options.get("device") == "cuda":
+            options["device"] = "cpu"
+        return move(tensor, *arguments, **options)
+
+    torch.Tensor.to = move_within_the_cpu
 
     sys.path.insert(0, wheel)
     spec = importlib.util.find_spec("transformer_engine")
