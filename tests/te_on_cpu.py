@@ -132,15 +132,6 @@ def install(wheel):
     h100 = types.SimpleNamespace(major=9, minor=0, multi_processor_count=132)
     torch.cuda.get_device_properties = lambda *_: h100
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
-    move = torch.Tensor.to
-
-    def move_within_the_cpu(tensor, *arguments, **options):
-        """A recomputed forward pass runs inside the backward one, and so outside `megatron_device`."""
-        if options.get("device") == "cuda":
-            options["device"] = "cpu"
-        return move(tensor, *arguments, **options)
-
-    torch.Tensor.to = move_within_the_cpu
 
     sys.path.insert(0, wheel)
     spec = importlib.util.find_spec("transformer_engine")
@@ -173,6 +164,13 @@ def install(wheel):
 
     for name in ("module.base", "utils", "triton.permutation"):  # these ask for a GPU
         sys.modules[f"transformer_engine.pytorch.{name}"].torch = Torch()
+
+    from pppo_megatron.model.cpu import megatron_device
+
+    # A recomputed forward pass runs inside the backward one, and the attention's masks ask for a GPU.
+    attention = sys.modules["transformer_engine.pytorch.attention.dot_product_attention.backends"]
+    unfused = attention.UnfusedDotProductAttention
+    unfused.forward = megatron_device()(unfused.forward)
 
 
 if __name__ == "__main__":
