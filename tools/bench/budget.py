@@ -21,6 +21,7 @@ from pppo_megatron.config import load_config
 from pppo_megatron.toy import make, task
 
 TASKS = {"quickstart": task, "spread": spread_task}
+VALIDATE_EVERY = 5
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def train_task(name: str, arguments: argparse.Namespace) -> dict[str, list[Log]]
         "steps": 2 * arguments.steps,
         "validation.size": 256,
         "validation.samples": 3,
-        "validation.every": 5,
+        "validation.every": VALIDATE_EVERY,
         "checkpoint.every": 1000,
         "logging.tensorboard": False,
     }
@@ -129,6 +130,8 @@ def main() -> None:
         "--draws", type=int, default=1000, help="with --model: groups drawn for each question"
     )
     arguments = parser.parse_args()
+    if arguments.steps % VALIDATE_EVERY:
+        parser.error(f"--steps must be a multiple of {VALIDATE_EVERY}, the steps between validations")
     if arguments.model:
         budget_model.tabulate(arguments)
         return
