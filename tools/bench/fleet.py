@@ -120,7 +120,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--responses", type=Path, default="../shared/data/grading/r1_responses.jsonl")
+    parser.add_argument("--responses", type=Path, required=True, help="JSONL with a `response` on each line")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for its tokenizer")
     parser.add_argument("--scales", type=int, nargs="+", default=[1, 10], help="the peer runs at the first")
     arguments = parser.parse_args()
