@@ -190,8 +190,11 @@ def _check_data(
     if progress.data != inputs.prompts_digest():
         keys = "data.train or validation.data" if config.validation.data else "data.train"
         raise InputError(f"{keys} no longer gives the prompts that the run in {folder.path} began with")
-    reads_the_same_columns = recorded and config.grading.user_verifier and not code_changed
-    if recorded and reads_the_same_columns and recorded.sources.columns != inputs.columns_digest():
+    if recorded is None or not config.grading.user_verifier:
+        return
+    if code_changed:  # an edited verifier may read other columns
+        return
+    if recorded.sources.columns != inputs.columns_digest():
         raise InputError(
             f"data.train no longer gives the verifier the cells that the run in {folder.path} had"
         )
@@ -205,8 +208,10 @@ def _first_model(
     The checkpoint holds all else, so `model.path` may be gone. A format 1 checkpoint can only trust it.
     """
     needed = config.algorithm.method.needs_reference
+    recorded_weights = recorded.sources.weights if recorded else ""  # format 1 recorded none
     if recorded and folder.reference.exists():
-        return recorded.sources.weights, folder.reference if needed else None
+        reference = folder.reference if needed else None
+        return recorded_weights, reference
     same_path = "model.path" not in changes.differences(before, config)
     try:
         model = model_folder(config.model.path)
@@ -214,23 +219,25 @@ def _first_model(
     except InputError:
         if needed or not same_path:
             raise
-        return recorded.sources.weights if recorded else "", None
+        return recorded_weights, None
 
-    began_with = (recorded and recorded.sources.weights) or weights
+    began_with = recorded_weights or weights
     if weights != began_with and (needed or not same_path):
         raise InputError(
             f"model.path={config.model.path} does not hold the weights that the run in {folder.path} began with; "
             "name those, or choose another output_dir"
         )
-    ours, theirs = open_model(str(checkpoint)).facts, open_model(str(model)).facts
-    edited = [name for name in ours if ours[name] != theirs.get(name)]
+    saved_facts = open_model(str(checkpoint)).facts
+    current_facts = open_model(str(model)).facts
+    edited = [name for name, value in saved_facts.items() if value != current_facts.get(name)]
     if config.data.chat_template:  # which the checkpoint holds in place of the model's
         edited = [name for name in edited if name != "chat_template"]
     if weights != began_with:
         edited.append("weights")
     if edited:
         log.warning("model.path now has other %s; the run goes on with its checkpoint's", ", ".join(edited))
-    return began_with, model if needed else None
+    reference = model if needed else None
+    return began_with, reference
 
 
 def _fingerprint(model: Path) -> str:
