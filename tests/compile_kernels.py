@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from pppo_megatron.kernels import logit_rows, shared_attention
+from pppo_megatron.kernels import layer_steps, logit_rows, shared_attention
 from pppo_megatron.kernels.fp8_kv import FP8
 
 H100 = GPUTarget("cuda", 90, 32)
@@ -58,3 +58,11 @@ compile_attention(16, 16, torch.bfloat16, torch.bfloat16)
 compile_attention(8, 4, torch.float32, torch.float32)
 logits = torch.zeros((2, 151936), dtype=torch.bfloat16)
 logit_rows.into_gradient(logits, 1.0, logit_rows.log_sum_exp(logits, 1.0), torch.arange(2), torch.zeros(2))
+logit_rows.log_sum_exp(logits.view(-1, 128), 1.0)
+
+hidden = torch.zeros((2, 2560), dtype=torch.bfloat16)
+layer_steps.add_and_norm(hidden, hidden, torch.nn.RMSNorm(2560, 1e-6, dtype=torch.bfloat16))
+layer_steps.swiglu(hidden.new_zeros((2, 2 * 9728)))
+angles = hidden.new_zeros((2, 128))
+for norm in (None, torch.nn.RMSNorm(128, 1e-6, dtype=torch.bfloat16)):
+    layer_steps.split_and_rotate(hidden.new_zeros((2, 56 * 128)), 8, angles, angles, norm, norm)

@@ -19,6 +19,7 @@ def pytest_configure():
         with patch.dict(os.environ, TRITON_INTERPRET="1"):
             import triton.experimental.gluon  # noqa: F401 (the interpreter would import it later, and fail)
 
+            import pppo_megatron.kernels.layer_steps
             import pppo_megatron.kernels.logit_rows
             import pppo_megatron.kernels.shared_attention  # noqa: F401
 

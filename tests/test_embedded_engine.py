@@ -250,7 +250,7 @@ def test_a_sample_depends_on_neither_the_cap_nor_the_number_of_samples(seed, n, 
     assert len({tuple(sample.tokens) for sample in many}) > 1
 
 
-@pytest.mark.parametrize(("kind", "drafts"), [("qwen3", 0), ("qwen3", None), ("qwen3_moe", 2)])
+@pytest.mark.parametrize(("kind", "drafts"), [("qwen3", 0), ("qwen3", None), ("qwen2", 1), ("qwen3_moe", 2)])
 def test_the_triton_passes_sample_from_the_model(kind, drafts):
     """Rows end and are pre-empted, and so pages move, while prefixes longer than a block are read."""
     model = tiny_model(kind, num_hidden_layers=1, vocab_size=8)

@@ -111,7 +111,7 @@ def check_decoding():
 
     draw = graphs.draw
     plants = {
-        "device": lambda logits, uniforms, sampling: draw(logits, torch.ones(uniforms.shape), sampling),
+        "device": lambda logits, uniforms, *rest: draw(logits, torch.ones(uniforms.shape), *rest),
         "being captured": lambda logits, *rest: draw(logits - logits.max().item(), *rest),
     }
     for complaint, planted in plants.items():

@@ -13,13 +13,17 @@ import torch.nn.functional as F
 from host_waits import HostWaits
 from hypothesis import given
 from hypothesis import strategies as st
+from reference import saved_names
+from tiny import VOCAB, YARN, tiny_model
 
 from pppo_megatron.kernels import fused_head
 from pppo_megatron.kernels.fp8_kv import FP8, kv_scales, to_fp8
+from pppo_megatron.kernels.logit_rows import log_sum_exp
 from pppo_megatron.kernels.reads import BLOCK, MOST_VECTORS, READERS, plan_reads
 from pppo_megatron.kernels.shared_attention import shared_attention
 from pppo_megatron.model.layers import each_sequence, whole_pack
 from pppo_megatron.model.packing import pack
+from pppo_megatron.rollout.embedded.decoder import Decoder
 from pppo_megatron.types import Row
 from pppo_megatron.world import local_device
 
@@ -202,6 +206,41 @@ def test_triton_rows_give_log_softmax_and_its_gradient(monkeypatch, dtype, limit
     torch.testing.assert_close(backward(upstream).double(), tempered.grad[:, first:], rtol=limit, atol=1e-4)
 
 
+@pytest.mark.parametrize("width", [1, 24, 128, 5000])
+def test_log_sum_exp_of_short_and_long_rows(width):
+    torch.manual_seed(0)
+    logits = (5 * torch.randn(37, width, device=DEVICE) - 100).bfloat16()
+    want = (logits.double() * 1.5).logsumexp(1)
+    torch.testing.assert_close(log_sum_exp(logits, 1.5).double(), want, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-4), (HALF, 5e-2)], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("qwen3", {"num_attention_heads": 6, "head_dim": 24, "intermediate_size": 1100}),
+        ("qwen2", {"rope_parameters": YARN, "max_position_embeddings": 64}),
+        ("llama", {"num_attention_heads": 3, "num_key_value_heads": 3}),
+        ("qwen3_moe", {"num_experts_per_tok": 4}),
+    ],
+)
+@torch.no_grad()
+def test_the_fused_model_is_the_transformers_model(kind, changes, dtype, limit):
+    model = tiny_model(kind, num_hidden_layers=2, **changes)
+    ids = torch.randint(VOCAB, (20,))
+    decoder = Decoder(model.config, dtype, DEVICE, fp8=False, fused=True)
+    decoder.unload()
+    decoder.load(saved_names(model.named_parameters()).items())
+
+    def attend(layer, query, kv, scale):
+        heads_first = (part.transpose(0, 1) for part in (query, *kv))
+        attended = F.scaled_dot_product_attention(*heads_first, is_causal=True, scale=scale, enable_gqa=True)
+        return attended.transpose(0, 1)
+
+    got = decoder.fused.logits(ids.to(DEVICE), torch.arange(20, device=DEVICE), attend)
+    torch.testing.assert_close(got.float().cpu(), model(ids[None]).logits[0], rtol=0, atol=limit)
+
+
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_one_flash_call_attends_within_each_sequence(device):
     """On the meta device this holds only the call's arguments, and its backward's, against torch."""
@@ -221,7 +260,11 @@ def test_every_kernel_compiles_for_an_h100():
         [sys.executable, Path(__file__).with_name("compile_kernels.py")], text=True
     )
     kernels = [json.loads(line) for line in lines.splitlines()]
-    assert {k["kernel"] for k in kernels} == {"attend_spans", "merge_spans", "sum_rows", "spread_rows"}
+    assert {k["kernel"] for k in kernels} == {
+        *("attend_spans", "merge_spans"),
+        *("sum_rows", "spread_rows"),
+        *("add_norm_rows", "rotate_rows", "swiglu_rows"),
+    }
     for kernel in kernels:
         assert kernel["shared"] <= 227 * 1024
         if kernel["dtype"] == "torch.bfloat16":

@@ -1,4 +1,4 @@
-"""The fused head's work on rows of logits, in Triton: one read forwards, and one read and write backwards.
+"""Work on rows of logits, in Triton: one read for their log-sum-exps, and one read and write for their gradient.
 
 Both compute in float32 from logits of any type, so no float32 copy of them is made.
 """
@@ -15,8 +15,13 @@ WARPS = 8
 def log_sum_exp(logits: Tensor, scale: float) -> Tensor:
     """The log-sum-exp of each row of `scale` × `logits`."""
     assert logits.is_contiguous()
-    log_sums = logits.new_empty(len(logits), dtype=torch.float32)
-    sum_rows[len(logits),](logits, log_sums, scale, logits.shape[1], BLOCK, num_warps=WARPS)
+    rows, width = logits.shape
+    log_sums = logits.new_empty(rows, dtype=torch.float32)
+    columns = min(BLOCK, triton.next_power_of_2(width))
+    together = BLOCK // columns  # short rows share a program
+    sum_rows[triton.cdiv(rows, together),](
+        logits, log_sums, scale, rows, width, together, columns, num_warps=WARPS
+    )
     return log_sums
 
 
@@ -30,25 +35,28 @@ def into_gradient(
     return logits
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["row_count"])
 def sum_rows(
     logits: tl.tensor,
     log_sums: tl.tensor,
     scale: tl.tensor,
+    row_count: tl.tensor,
     width: tl.tensor,
-    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    peak = tl.full([], float("-inf"), tl.float32)
-    total = tl.full([], 0, tl.float32)
-    for first in range(0, width, BLOCK):
-        columns = first + tl.arange(0, BLOCK)
-        block = tl.load(logits + row * width + columns, columns < width, 0.0).to(tl.float32) * scale
-        block = tl.where(columns < width, block, float("-inf"))
-        higher = tl.maximum(peak, tl.max(block, 0))
-        total = total * tl.exp(peak - higher) + tl.sum(tl.exp(block - higher), 0)
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    live = rows < row_count
+    peak = tl.full([ROWS], float("-inf"), tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    for first in range(0, width, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)[None, :]
+        block = tl.load(logits + rows[:, None] * width + columns, live[:, None] & (columns < width), 0.0)
+        block = tl.where(columns < width, block.to(tl.float32) * scale, float("-inf"))
+        higher = tl.maximum(peak, tl.max(block, 1))
+        total = total * tl.exp(peak - higher) + tl.sum(tl.exp(block - higher[:, None]), 1)
         peak = higher
-    tl.store(log_sums + row, peak + tl.log(total))
+    tl.store(log_sums + rows, peak + tl.log(total), live)
 
 
 @triton.jit

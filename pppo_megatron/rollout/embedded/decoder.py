@@ -14,6 +14,7 @@ from pppo_megatron.kernels.fp8_kv import kv_scales
 from pppo_megatron.model.layout import expert_count
 from pppo_megatron.model.offload import Offload
 from pppo_megatron.rollout.embedded.attention import Prefill
+from pppo_megatron.rollout.embedded.fused import FusedModel
 from pppo_megatron.rollout.engine import NamedTensors
 
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
@@ -53,10 +54,15 @@ class PackedLinear(nn.Module):
 
 
 class Decoder:
-    """The model that the engine samples from. With `fp8`, each `load` also works out the KV's scales."""
+    """The model that the engine samples from.
+
+    Args:
+        fp8: each `load` also works out the KV's scales.
+        fused: also make `self.fused`, the form in which a GPU decodes.
+    """
 
     def __init__(
-        self, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device, fp8: bool = False
+        self, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device, fp8: bool, fused: bool
     ) -> None:
         if device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
             dtype = torch.float32  # holds the same weights exactly, and is several times faster there
@@ -72,7 +78,7 @@ class Decoder:
             )
         model.tie_weights()
         self.parameter_counts = _parameter_counts(model)
-        packs = device.type == "cpu" and torch.backends.mkldnn.is_available()
+        packs = not fused and torch.backends.mkldnn.is_available()
         for name, module in list(model.named_modules()):
             if isinstance(module, nn.Linear) and packs:
                 model.set_submodule(name, PackedLinear())
@@ -81,6 +87,7 @@ class Decoder:
                     name, nn.RMSNorm(module.weight.shape, config.rms_norm_eps, True, device, dtype)
                 )
         self.model = model.eval().requires_grad_(False)
+        self.fused = FusedModel(self.model) if fused else None
         self._dropped: Offload | None = None
 
     def unload(self) -> None:

@@ -46,7 +46,7 @@ class EmbeddedEngine:
         self.world = world
         self.decoding = decoding
         self.fp8 = decoding.kv_dtype == "fp8"
-        self.decoder = Decoder(config, dtype, world.device, self.fp8)
+        self.decoder = Decoder(config, dtype, world.device, self.fp8, fused=self.uses_triton)
         self.routers = Routers(self.decoder.model) if decoding.routes else None
         self.cost = PassCost.of(config, *self.decoder.parameter_counts, self.decoder.dtype.itemsize, self.fp8)
 

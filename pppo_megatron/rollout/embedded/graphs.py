@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pppo_megatron.kernels.logit_rows import log_sum_exp
 from pppo_megatron.kernels.reads import Reads, plan_reads
 from pppo_megatron.kernels.shared_attention import shared_attention
 from pppo_megatron.model.layout import expert_count
@@ -90,13 +91,14 @@ class GraphSteps:
         reads = self.plan(size, queries)
         head_indices = self.pool.head_indices(slots)
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            self.pool.write(layer, head_indices, key, value)
+        def attend(layer: int, query: Tensor, kv: Tensor, scale: float) -> Tensor:
+            self.pool.write(layer, head_indices, kv)
             kv_scales = None if self.pool.scales is None else self.pool.scales[layer]
-            return shared_attention(query[:, :, 0], *self.pool.by_slot(layer), scale, reads, kv_scales)
+            return shared_attention(query, *self.pool.by_slot(layer), scale, reads, kv_scales)
 
-        logits = self.decoder.logits(tokens, places, attend)
-        drawn, log_probs = draw(logits, self.uniforms[: size * queries], sampling)
+        assert self.decoder.fused
+        logits = self.decoder.fused.logits(tokens, places, attend)
+        drawn, log_probs = draw(logits, self.uniforms[: size * queries], sampling, log_sum_exp)
         return torch.stack([drawn.float(), log_probs]).view(2, size, queries)
 
     def _step(

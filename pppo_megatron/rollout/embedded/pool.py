@@ -67,7 +67,8 @@ class PagePool:
             segment.length += tokens
             while segment.length > len(segment.pages) * self.page:
                 fresh.append(self._add_page(segment))
-        if fresh:  # a masked slot gets weight 0, but 0 × a stray NaN is NaN
+        # A CPU reads whole pages, and gives an empty slot a weight of 0. But 0 × a stray NaN is NaN.
+        if fresh and not self.kv.is_cuda:
             self.kv[:, :, fresh] = 0
 
     def encode(self, layer: int, kv: Tensor) -> Tensor:
@@ -118,10 +119,10 @@ class PagePool:
         heads = torch.arange(self.kv.shape[3], device=slots.device)
         return (slots[:, None] + self.page * heads).flatten()
 
-    def write(self, layer: int, head_indices: Tensor, key: Tensor, value: Tensor) -> None:
-        """Store a pass's new keys and values, each [tokens, KV heads, 1, head size]."""
-        kv = self.encode(layer, torch.stack([key, value]))
-        self.kv[layer].flatten(1, 3).index_copy_(1, head_indices, kv.flatten(1, 3))
+    def write(self, layer: int, head_indices: Tensor, kv: Tensor) -> None:
+        """Store a pass's new KV: [key or value, tokens, KV heads, head size]."""
+        vectors = self.encode(layer, kv).flatten(1, -2)
+        self.kv[layer].flatten(1, 3).index_copy_(1, head_indices, vectors)
 
     def by_slot(self, layer: int) -> tuple[Tensor, Tensor]:
         """Views of a layer's keys and its values as [slots, KV heads, head size]."""
