@@ -1,25 +1,21 @@
 """One GPU's share of a paper step on Qwen3-4B, counted and priced for an H100. Nothing is timed.
 
-Four questions of rising length get 8 outputs and 64 continuations each. They go through the embedded engine: its
-scheduler, KV pool, drafter, choice of drafts and plan of reads. The model is tiny and never run, and its pool holds
-as many tokens as an H100's. In place of the model's draw, each sample replays real text, to a real length. Each
-pass's rows, tokens and KV reads are counted, and priced by `cluster/plan/timing.py`.
+The step is replay.py's. It goes through the embedded engine: its scheduler, KV pool, drafter, choice of drafts and
+plan of reads. The model is tiny and never run, and its pool holds as many tokens as an H100's. Each pass's rows,
+tokens and KV reads are counted, and priced by `cluster/plan/timing.py`. With a GPU, engine.py times the same step.
 
 The peer is the same engine with no lever, and an equally full pool. Only ours pays for recording CUDA graphs, as a
-server would record its own once. No real sample is shown to the drafter twice: when a question's are used up, they
-are used again under new token ids, which match nothing before them.
+server would record its own once.
 """
 
-import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import measure
-import numpy as np
 import siblings
 import torch
-from measure import CAP, PROMPT, G, N
+from measure import CAP, PROMPT
+from replay import END, LEVERS, Scripts, sample_step, scripted_draws, vocabulary, write_scripts
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -27,79 +23,15 @@ from pppo_megatron.cluster.plan import timing
 from pppo_megatron.cluster.plan.memory import ENGINE_SHARE, GIB, GPU_BYTES
 from pppo_megatron.cluster.plan.shapes import Shape, qwen3_shape
 from pppo_megatron.kernels.reads import Reads
-from pppo_megatron.methods.prefix import prefix_length
 from pppo_megatron.rollout.costs import Batch, PassCost
 from pppo_megatron.rollout.embedded.engine import EmbeddedEngine
 from pppo_megatron.rollout.embedded.graphs import GraphSteps
 from pppo_megatron.rollout.embedded.pool import PagePool
 from pppo_megatron.rollout.embedded.scheduler import Generation
 from pppo_megatron.rollout.embedded.steps import Step
-from pppo_megatron.rollout.engine import Decoding, Request, Sampling
+from pppo_megatron.rollout.engine import Decoding, Sampling
 from pppo_megatron.rollout.settings import EmbeddedSettings
 from pppo_megatron.world import World
-
-QUESTIONS = 4
-END = 0
-LEVERS = {
-    "stock": (False, Decoding(0)),
-    "shared reads": (True, Decoding(0)),
-    "drafts": (False, Decoding(None)),
-    "exact": (True, Decoding(None)),
-    "FP8": (True, Decoding(None, "fp8")),
-}
-"""Whether reads are shared, and the rest. `exact` is shared reads with drafts, and `FP8` adds to that."""
-
-Scripts = dict[tuple[int, int], list[int]]
-"""The tokens that each sample will draw, by its request's seed and its index."""
-
-
-def continuation_seed(question: int, output: int) -> int:
-    return QUESTIONS + question * N + output
-
-
-class Texts:
-    """Deals out one question's real samples. No token is dealt twice under the same id."""
-
-    def __init__(self, samples: list[list[int]], rng: np.random.Generator) -> None:
-        self._samples = self._endless(samples, rng.permutation(len(samples)))
-        self._rest: list[int] = []
-
-    def script(self, start: int, length: int) -> list[int]:
-        """Tokens `start` to `length` of a response: what the last script left over, then samples from `start` on."""
-        count = max(1, length - start)
-        while len(self._rest) < count:
-            sample = next(self._samples)
-            self._rest += sample[min(start, len(sample) // 2) :].tolist()
-        tokens = self._rest[:count]
-        del self._rest[:count]
-        if length < CAP:
-            tokens[-1] = END
-        return tokens
-
-    @staticmethod
-    def _endless(samples: list[list[int]], order: np.ndarray) -> Iterator[np.ndarray]:
-        """The samples again and again, each time under ids of their own, from 1 up."""
-        known = np.unique(np.concatenate(samples))
-        for repeat in itertools.count():
-            for number in order:
-                yield 1 + repeat * len(known) + np.searchsorted(known, samples[number])
-
-
-def write_scripts(texts: list[list[list[int]]], workload: list[dict], eta: float, seed: int) -> Scripts:
-    rng = np.random.default_rng(seed)
-    by_length = sorted((question["length_quantiles"] for question in workload), key=sum)
-    scripts = {}
-    for question in range(QUESTIONS):
-        quantiles = by_length[int((question + 0.5) / QUESTIONS * len(by_length))]
-        lengths = np.minimum(rng.choice(quantiles, (N, 1 + G)), CAP).tolist()
-        dealer = Texts(texts[(question + seed) % len(texts)], rng)
-        for output in range(N):
-            scripts[question, output] = dealer.script(0, lengths[output][0])
-        for output, (own_length, *others) in enumerate(lengths):
-            cut = prefix_length(eta, own_length)
-            for index, length in enumerate(others):
-                scripts[continuation_seed(question, output), index] = dealer.script(cut, length)
-    return scripts
 
 
 @dataclass
@@ -136,12 +68,7 @@ class ReplaySteps(GraphSteps):
         counts.rows += len(self.rows)
         counts.drafts += len(self.rows) * (queries - 1)
         counts.kv_tokens += own + self.shared
-
-        drawn = np.zeros((2, size, queries), np.float32)
-        for number, row in enumerate(self.rows):
-            coming = self.scripts[row.request.seed, row.index][row.sampled : row.sampled + queries]
-            drawn[0, number, : len(coming)] = coming
-        return torch.from_numpy(drawn)
+        return scripted_draws(self.scripts, self.rows, size, queries)
 
     def _record(self, work: Any) -> Any:
         if self.shared_reads or len(self.inputs) > len(self.table):  # a lever is on
@@ -160,7 +87,7 @@ class ReplayEngine(EmbeddedEngine):
         cost = PassCost.of(real.hf, real.total, real.active, 2, fp8)
         config = AutoConfig.for_model(
             "qwen3",
-            vocab_size=1 + max(map(max, scripts.values())),
+            vocab_size=vocabulary(scripts),
             hidden_size=2,
             intermediate_size=2,
             num_hidden_layers=1,
@@ -194,24 +121,6 @@ class ReplayEngine(EmbeddedEngine):
         return self.pool.kv.new_zeros((1, 2, 1, len(ids), 2))
 
 
-def sample_step(engine: ReplayEngine, eta: float) -> None:
-    """Ask as the sampler does: for a prefix's continuations the moment its output ends."""
-    for question in range(QUESTIONS):
-        engine.submit(Request([END] * PROMPT, N, CAP, question, keep=True))
-    sampled: Scripts = {}
-    while len(sampled) < len(engine.scripts):
-        for sample in engine.poll():
-            request = sample.request
-            sampled[request.seed, sample.index] = sample.tokens
-            if request.keep:
-                prefix = sample.tokens[: prefix_length(eta, len(sample.tokens))]
-                seed = continuation_seed(request.seed, sample.index)
-                engine.submit(Request(request.ids + prefix, G, CAP - len(prefix), seed, parent=sample))
-                engine.release(sample)
-    if sampled != engine.scripts:
-        raise SystemExit("the engine did other work: its samples are not the scripted ones")
-
-
 def main() -> None:
     parser = measure.parser(__doc__)
     siblings.add_argument(parser)
@@ -229,7 +138,7 @@ def main() -> None:
         seconds = {}
         for name in names:
             engine = ReplayEngine(scripts, *LEVERS[name])
-            sample_step(engine, eta)
+            sample_step(engine, scripts, eta)
             counts = engine.counts
             seconds[name] = counts.seconds
             ratios[name].append(seconds["stock"] / seconds[name])

@@ -98,12 +98,14 @@ def main() -> None:
     parser = measure.parser(__doc__, workload=False)
     parser.add_argument("task", choices=["toy", "qwen3"])
     parser.add_argument("--shrink", type=int, default=1, help="divide Qwen3's sizes and lengths by this")
+    parser.add_argument("--kv-gib", type=float, help="a smaller KV pool, for a GPU that others use too")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="pppo-whole-run-") as scratch:
         folder = Path(scratch)
         settings = toy_settings() if options.task == "toy" else qwen3_settings(folder, options.shrink)
         settings["output_dir"] = str(folder / "run")
         settings |= {"model.dtype": "bfloat16", "parallel.data": 1, "logging.tensorboard": False}
+        settings["rollout.embedded.kv_gib"] = options.kv_gib
         repeated = 21 if options.task == "toy" else 3
         before = kill_after(repeated, settings)[repeated]
         result = pppo_megatron.train("quickstart", settings)
