@@ -70,15 +70,14 @@ def replay(waiting: deque[Replay], eta: float, count: int) -> tuple[float, float
             running.append(waiting.popleft())
         start = time.process_time()
         drafts = drafter.draft([row.text for row in running], count).tokens
-        seconds = time.process_time() - start
+        drafter.learn([row.text for row in running])  # the engine does this during the pass
+        passes.append((len(running), time.process_time() - start))
         for row, guesses in zip(running, drafts.tolist(), strict=True):
             tokens += row.advance(guesses)
-        start = time.process_time()
-        drafter.learn([row.text for row in running])
-        passes.append((len(running), seconds + time.process_time() - start))
 
         for row in running:
             if row.ended:
+                drafter.learn([row.text])
                 cut = int(eta * len(row.source))
                 sources = [source for source in row.continuations if len(source) > cut]
                 waiting.extendleft(Replay(Text(row.text.question, row.source[:cut], cut), s) for s in sources)

@@ -9,6 +9,7 @@ The host's work for every pass, prefills and the recording of CUDA graphs are al
 """
 
 import statistics
+import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -30,7 +31,7 @@ from pppo_megatron.world import World, local_device
 
 
 class TimedSteps(GraphSteps):
-    """Runs and times one pass in `every`. The script gives every pass's tokens."""
+    """Runs one pass in `every`, and times how long the host waits for it. The script gives every pass's tokens."""
 
     def __init__(self, *arguments: Any, scripts: replay.Scripts, every: int) -> None:
         super().__init__(*arguments)
@@ -38,9 +39,10 @@ class TimedSteps(GraphSteps):
         self.every = every
         self.passes = 0
         self.pass_seconds: list[float] = []
+        self.in_flight: Tensor | None = None
         self.graph_seconds = 0.0
         self.extra_seconds = 0.0
-        """Spent on the passes that ran, which the step's time counts apart."""
+        """Spent on what a real step would not do."""
 
     def begin(self, rows: list[Generation]) -> Step:
         self.rows = rows
@@ -53,15 +55,25 @@ class TimedSteps(GraphSteps):
         return partial(self._pass, graph, size, queries)
 
     def _pass(self, graph: Work, size: int, queries: int) -> Tensor:
-        if self.passes % self.every == self.every // 2:
-            self.extra_seconds += measure.timed(partial(self._run, graph, size))[0]
+        start = time.perf_counter()
+        draws = replay.scripted_draws(self.scripts, self.rows, size, queries)
+        runs = self.passes % self.every == self.every // 2
         self.passes += 1
-        return replay.scripted_draws(self.scripts, self.rows, size, queries)
+        if runs and self.every > 1:  # the passes that did not run have not entered their slots
+            measure.timed(partial(self.fill_table, self.rows, size))
+        launch = time.perf_counter()
+        self.extra_seconds += launch - start
+        if runs:
+            self.in_flight = graph()
+            self.pass_seconds.append(time.perf_counter() - launch)
+        return draws
 
-    def _run(self, graph: Work, size: int) -> None:
-        if self.every > 1:
-            self.fill_table(self.rows, size)  # the passes that did not run have not entered their slots
-        self.pass_seconds.append(measure.timed(lambda: graph().cpu())[0])
+    def wait(self) -> None:
+        if self.in_flight is not None:
+            start = time.perf_counter()
+            self.in_flight.cpu()
+            self.pass_seconds[-1] += time.perf_counter() - start
+            self.in_flight = None
 
 
 class TimedEngine(EmbeddedEngine):
@@ -79,6 +91,10 @@ class TimedEngine(EmbeddedEngine):
             *arguments, self.settings.shared_reads, scripts=self.scripts, every=self.every
         )
         return self.steps
+
+    def _learn(self, rows: list[Generation]) -> None:
+        super()._learn(rows)
+        self.steps.wait()  # the engine would wait here, were its tokens not scripted
 
 
 def random_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
@@ -100,13 +116,14 @@ def time_step(hf: Any, scripts: replay.Scripts, eta: float, levers: str, every: 
     steps = engine.steps
     clock, _ = measure.timed(partial(replay.sample_step, engine, scripts, eta))
     on_gpu = steps.passes * statistics.fmean(steps.pass_seconds)
+    on_host = clock - steps.extra_seconds - sum(steps.pass_seconds) - steps.graph_seconds
     figures = {
         "passes": steps.passes,
         "tokens a row": engine.take_metrics()["tokens_per_pass"],
         "passes, s": on_gpu,
         "recording graphs, s": steps.graph_seconds,
-        "host and prefill, s": clock - steps.extra_seconds - steps.graph_seconds,
-        "seconds": clock - steps.extra_seconds + on_gpu,
+        "host and prefill, s": on_host,
+        "seconds": on_gpu + steps.graph_seconds + on_host,
     }
     del engine.steps, steps  # they hold the pool
     engine.close()

@@ -49,7 +49,6 @@ class Drafting:
         return tokens
 
     def _draft(self, rows: list[Generation], count: int) -> tuple[np.ndarray, np.ndarray]:
-        self.learn(rows)
         return self._drafter.draft([row.text for row in rows], count)
 
     def _best_count(self, rows: list[Generation]) -> int:

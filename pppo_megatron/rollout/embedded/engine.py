@@ -107,8 +107,7 @@ class EmbeddedEngine:
             if scheduler.make_room(inputs.shape[1]) or step is None:
                 step = self._steps.begin(scheduler.running)
             ended = self._decode(step, scheduler.running, inputs[: len(scheduler.running)])
-        if self._drafting:
-            self._drafting.learn(list(ended))
+        self._learn(list(ended))
         scheduler.finish(ended)
         return list(ended.values())
 
@@ -174,7 +173,10 @@ class EmbeddedEngine:
         queries = inputs.shape[1]
         uniforms = np.array([row.uniforms[row.own.length : row.own.length + queries] for row in rows])
         self.pool.extend([row.own for row in rows], queries)
-        drawn, log_probs = step(inputs, uniforms)
+        result = step(inputs, uniforms)
+        self._learn(rows)  # while a GPU works on the pass
+        drawn, log_probs = result.cpu().numpy()
+        drawn = drawn.astype(np.int64)
         if np.isnan(log_probs).any():
             raise RunError("the model's logits are not finite; its weights are damaged")
         accepted = (drawn[:, :-1] == inputs[:, 1:]).cumprod(1).sum(1)
@@ -195,6 +197,10 @@ class EmbeddedEngine:
         self._counts["rows"] += len(rows)
         self._counts["sampled"] += sampled
         return ended
+
+    def _learn(self, rows: list[Generation]) -> None:
+        if self._drafting:
+            self._drafting.learn(rows)
 
     def _keep_routes(self, rows: list[Generation], queries: int, accepted: np.ndarray) -> None:
         """Give the rows that want them the routes of the pass's inputs, less those of rejected drafts."""

@@ -101,9 +101,7 @@ class GraphSteps:
         drawn, log_probs = draw(logits, self.uniforms[: size * queries], sampling, log_sum_exp)
         return torch.stack([drawn.float(), log_probs]).view(2, size, queries)
 
-    def _step(
-        self, rows: list[Generation], size: int, tokens: np.ndarray, uniforms: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _step(self, rows: list[Generation], size: int, tokens: np.ndarray, uniforms: np.ndarray) -> Tensor:
         queries = tokens.shape[1]
         # Padding is token 0 at position 0, so all of it writes the same KV to the spare slot.
         inputs = np.zeros((size * queries, 3), np.int64)
@@ -117,8 +115,7 @@ class GraphSteps:
         key = (size, queries, rows[0].request.sampling)
         if key not in self._recorded:
             self._recorded[key] = self._record(partial(self.forward, *key))
-        drawn, log_probs = self._recorded[key]().cpu()[:, : len(rows)]
-        return drawn.long().numpy(), log_probs.numpy()
+        return self._recorded[key]()[:, : len(rows)]
 
     def _record(self, work: Work) -> Work:
         # In a mixture-of-experts model the routing decides the shapes, which a graph cannot follow.

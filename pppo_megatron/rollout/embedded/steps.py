@@ -7,6 +7,7 @@ from typing import Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pppo_megatron.rollout.embedded.attention import Decode
 from pppo_megatron.rollout.embedded.decoder import Decoder
@@ -14,9 +15,12 @@ from pppo_megatron.rollout.embedded.draw import draw
 from pppo_megatron.rollout.embedded.pool import PagePool
 from pppo_megatron.rollout.embedded.scheduler import Generation
 
-Step = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+Step = Callable[[np.ndarray, np.ndarray], Tensor]
 """One pass. It takes each row's last token and drafts, [rows, queries], and two uniform numbers for each of those.
-It returns the token drawn after each, and that token's log-prob. The rows' own segments already count the inputs."""
+The rows' own segments already count these inputs.
+
+It returns [2, rows, queries] in float32: the token drawn after each input, and that token's log-prob. A GPU may still
+be working on the result, which holds until the next pass."""
 
 
 class Steps(Protocol):
@@ -46,9 +50,7 @@ class PagedSteps:
     def close(self) -> None:
         pass
 
-    def _step(
-        self, rows: list[Generation], tokens: np.ndarray, uniforms: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _step(self, rows: list[Generation], tokens: np.ndarray, uniforms: np.ndarray) -> Tensor:
         queries = tokens.shape[1]
         prefixes = [row.prefix for row in rows]
         own = [row.own for row in rows]
@@ -56,4 +58,4 @@ class PagedSteps:
         places = torch.from_numpy(positions(rows, queries))
         logits = self.decoder.logits(torch.from_numpy(tokens).flatten(), places.flatten(), attend)
         drawn, log_probs = draw(logits, torch.from_numpy(uniforms).flatten(0, 1), rows[0].request.sampling)
-        return drawn.view(tokens.shape).numpy(), log_probs.view(tokens.shape).numpy()
+        return torch.stack([drawn.float(), log_probs]).view(2, *tokens.shape)
