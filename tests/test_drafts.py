@@ -64,5 +64,6 @@ def test_drafts_are_chosen_only_where_they_pay():
     long_rows = Batch(rows=75, own=370_000, shared=30_000)
     assert cost.best_drafts(long_rows, gains) >= 3
     assert cost.best_drafts(Batch(rows=512, own=10_000, shared=3_000), gains) == 0
-    assert cost.best_drafts(long_rows, [1] * 8) <= 1
+    never_right = cost.best_drafts(long_rows, [1] * 8)
+    assert cost.seconds(long_rows, never_right) < 1.05 * cost.seconds(long_rows) < cost.seconds(long_rows, 5)
     assert cost.best_drafts(Batch(rows=3, own=30, shared=100), [1] * 8) == 7

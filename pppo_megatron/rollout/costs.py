@@ -19,8 +19,8 @@ ATTENTION_SHARE = 0.5
 """Attention's rate of arithmetic, as a share of the linear layers'."""
 LAYER_SECONDS = 55e-6
 """The fixed cost of each layer's small kernels."""
-LOGIT_BYTES = 40
-"""What a draw reads and writes for each logit, in its several passes over them."""
+LOGIT_BYTES = 6
+"""The head writes each logit in 2 bytes and the draw reads it once. The rest is for the draw's sums over blocks."""
 
 DRAFT_COUNTS = (0, 1, 3, 5, 7)
 """The numbers of drafts to choose from. They are few, as each needs CUDA graphs of its own."""
