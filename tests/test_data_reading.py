@@ -104,11 +104,26 @@ def test_every_row_is_accounted_for(read, caplog):
     assert pairs(read("a.csv", text)) == [("1 + 1?", "2"), ("Last?", "6")]
     for notice in (
         "read 8 rows",
-        "dropped 2 rows with an empty question or answer (such as row 6, 7)",
-        "dropped 2 rows that give one question conflicting answers (such as row 4, 5)",
+        "dropped 2 rows with an empty question or answer (such as row 7, 8)",
+        "dropped 2 rows that give one question conflicting answers (such as row 5, 6)",
         "merged 2 duplicate rows, kept 2 problems",
     ):
         assert notice in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "number"),
+    [
+        ("a.csv", 'question,answer\n"Two\nlines",1\nNone?,\n', 3),
+        ("a.csv", ",\nquestion,answer\nQ,1\nNone?,\n", 4),
+        ("a.csv", "sep=;\nquestion;answer\nQ;1\nNone?;\n", 3),
+        ("a.jsonl", jsonl([{"question": "Q", "answer": 1}, {"question": "None?"}]), 2),
+    ],
+)
+def test_a_dropped_row_has_the_number_that_its_editor_shows(read, caplog, name, text, number):
+    read(name, text)
+    assert f"(such as row {number})" in caplog.text
+    assert "merged" not in caplog.text
 
 
 def test_named_columns(read):
@@ -160,7 +175,7 @@ def test_an_edit_is_seen_even_with_the_same_size_and_time(read, tmp_path, name):
         ("a.csv", "question,gold\nQ,1\n", "data.answer_column"),
         ("a.csv", "question,answer\nQ,\n", "none of its 1 rows"),
         ("a.csv", "", "no rows"),
-        ("a.csv", CSV.encode("cp1252"), "not UTF-8"),
+        ("a.csv", CSV.encode("cp1252"), 'not UTF-8.*"CSV UTF-8"'),
         ("a.csv", CSV.encode("utf-16"), "not UTF-8"),
         ("a.jsonl", jsonl(OBJECTS) + '{"question": \n', "line 4 is not valid JSON"),
         ("a.jsonl", '{"question": "Q", "answer": 1, "answer": 2}', "repeats a key"),
@@ -176,7 +191,8 @@ def test_an_edit_is_seen_even_with_the_same_size_and_time(read, tmp_path, name):
         ("a.json", "[" * 200_000, "nested more than 32"),
         ("a.json", '["Q"]', "must be a JSON object"),
         ("a.parquet", "question,answer", "cannot be read"),
-        ("a.xlsx", "", "ends in .parquet"),
+        ("a.xlsx", "", 'ends in .parquet.*"CSV UTF-8"'),
+        ("a.csv", "Country,Capital,,\nPeru,Lima,,\n", r"among \['Country', 'Capital'\]"),
     ],
     ids=lambda value: ascii(value)[:24],
 )

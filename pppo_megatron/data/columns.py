@@ -151,7 +151,7 @@ def _matching(columns: Sequence[str], pattern: re.Pattern[str]) -> list[str]:
 
 
 def _listed(table: SourceTable) -> list[str]:
-    return [column[:60] for column in table.columns[:30]]
+    return [column[:60] for column in table.columns[:30] if column]
 
 
 def _not_found(table: SourceTable, role: str, names: Sequence[str]) -> InputError:

@@ -63,7 +63,8 @@ def read_problems(
     if not raw_golds and len({bool(problem.answer) for problem in problems}) > 1:
         raise InputError(f"{settings.name}: some of these files have golds and some have none. Use one kind.")
     merged = _count([row for row in rows if not row.dropped]) - len(problems)
-    log.info("%s: merged %d duplicate rows, kept %d problems", settings.name, merged, len(problems))
+    if merged:
+        log.info("%s: merged %d duplicate rows, kept %d problems", settings.name, merged, len(problems))
     return problems
 
 

@@ -29,7 +29,7 @@ class DistinctRow:
     """A row with its copies, and what became of them."""
 
     number: int
-    """Where it first stands, from 1."""
+    """Where it first stands, counted from its table's `first_row`."""
     cells: dict[str, Any]
     copies: int = 0
     options: choices.Options | None = None
@@ -76,7 +76,7 @@ class RowReader:
         """Copies cost no memory and little time: DAPO has 100 of every row."""
         columns = self.layout.examined
         rows: dict[bytes, DistinctRow] = {}
-        for number, cells in enumerate(self.table.select(columns), 1):
+        for number, cells in enumerate(self.table.select(columns), self.table.first_row):
             key = pickle.dumps(cells)  # a cell may be a list, which has no hash
             row = rows.get(key)
             if row is None:

@@ -11,7 +11,14 @@ from typing import Any
 
 from pppo_megatron.data.cells import printable
 from pppo_megatron.data.settings import DataSettings
-from pppo_megatron.data.tables import FORMATS, MAX_NESTING, SourceTable, file_format, open_file
+from pppo_megatron.data.tables import (
+    FORMATS,
+    MAX_NESTING,
+    SPREADSHEET_ADVICE,
+    SourceTable,
+    file_format,
+    open_file,
+)
 from pppo_megatron.errors import InputError
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -59,7 +66,8 @@ def blaming(name: str) -> Iterator[None]:
     except InputError as error:
         raise InputError(printable(f"{name}: {error}")) from error
     except UnicodeError as error:
-        raise InputError(f"{name}: the text is not UTF-8 ({error}). Save it as UTF-8.") from error
+        advice = SPREADSHEET_ADVICE if file_format(Path(name)) == ".csv" else "Save it as UTF-8."
+        raise InputError(f"{name}: the text is not UTF-8 ({error}). {advice}") from error
     except RecursionError as error:
         raise InputError(f"{name}: its values are nested more than {MAX_NESTING} deep.") from error
     except MemoryError as error:

@@ -23,6 +23,7 @@ MAX_JSON_MIB = 256
 MAX_LINE_CHARACTERS = 2**24
 MAX_NESTING = 32
 JSON_EXAMPLES = 4096
+SPREADSHEET_ADVICE = 'In a spreadsheet, save it as "CSV UTF-8".'
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class SourceTable:
     semicolons: bool = False
     """A spreadsheet divides cells by semicolons where the comma is the decimal mark."""
     is_json: bool = False
+    first_row: int = 1
+    """The number that messages give the first row. A CSV file's rows are numbered as a spreadsheet shows them."""
 
 
 def without_compression(path: Path) -> Path:
@@ -52,7 +55,9 @@ def file_format(path: Path) -> str:
 def open_file(path: Path) -> SourceTable:
     suffix = file_format(path)
     if suffix not in FORMATS:
-        raise InputError(f"give a file whose name ends in {', '.join(FORMATS)}, or a folder of them.")
+        raise InputError(
+            f"give a file whose name ends in {', '.join(FORMATS)}, or a folder of them. {SPREADSHEET_ADVICE}"
+        )
     if path.stat().st_size > MAX_FILE_MIB * 2**20:
         raise InputError(f"over the limit of {MAX_FILE_MIB} MiB for a file. Divide it into shards.")
     if suffix in (".csv", ".tsv"):
@@ -83,8 +88,7 @@ def _open_text(path: Path) -> TextIO:
 
 def _csv_table(path: Path) -> SourceTable:
     delimiter = "\t" if file_format(path) == ".tsv" else _delimiter(path)
-    filled = (row for _, row in _csv_rows(path, delimiter) if "".join(row).strip())
-    header = next((row for row in filled if row[0] != "sep="), [])  # a first line `sep=;` is for Excel
+    header_number, header = _csv_header(path, delimiter)
 
     def select(names: list[str]) -> Iterator[Sequence[Any]]:
         places = [header.index(name) for name in names]
@@ -101,7 +105,19 @@ def _csv_table(path: Path) -> SourceTable:
                     f"Put double quotes around each cell that holds {delimiter!r} or a line break."
                 )
 
-    return SourceTable(header, [], select, semicolons=delimiter == ";")
+    return SourceTable(header, [], select, semicolons=delimiter == ";", first_row=header_number + 1)
+
+
+def _csv_header(path: Path, delimiter: str) -> tuple[int, list[str]]:
+    """The first row that is not blank, with its number in a spreadsheet. An empty file has no columns."""
+    number = 0
+    for _, row in _csv_rows(path, delimiter):
+        if row[:1] == ["sep="]:  # a first line `sep=;` is for Excel, which does not show it
+            continue
+        number += 1
+        if "".join(row).strip():
+            return number, row
+    return number, []
 
 
 def _delimiter(path: Path) -> str:
