@@ -115,6 +115,21 @@ def test_every_name_of_the_same_weights_gives_the_runs_own_result(project):
 
 @pytest.mark.slow
 @pytest.mark.megatron
+def test_a_cap_other_than_the_runs_is_pointed_out_unless_it_was_asked_for(project, capsys):
+    run = project / "runs/mine"
+    trained_cap = RunFolder(run).read_settings().rollout.max_response_tokens
+    advice = f"give evaluation.max_response_tokens={trained_cap}"
+    arguments = ["eval", str(run), str(project / "test.jsonl"), "evaluation.samples=1"]
+    assert main(arguments) == 0
+    assert advice in capsys.readouterr().err
+    assert Evaluation.all_in(run / "eval")[0].cap > trained_cap
+    for setting in (f"max_response_tokens={trained_cap + 1}", f"short_cap={trained_cap}"):
+        assert main([*arguments, f"evaluation.{setting}"]) == 0
+        assert advice not in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.megatron
 def test_the_validations_line_agrees_with_its_stored_samples(trained):
     line = lines(trained / "runs/mine/metrics.jsonl")[2]
     stored = lines(RunFolder(trained / "runs/mine").validation_of(2))

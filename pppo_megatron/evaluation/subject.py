@@ -80,6 +80,7 @@ class Subject:
         folder = Path(config.output_dir).expanduser()
         grader = fingerprint.describe(config.grading)
         _announce(self.origin, self.step, grader)
+        self._mention_the_runs_cap()
         with ExitStack() as stack:
             self.world.lead(lambda: stack.enter_context(RunFolder(folder).locked()))
             files = self.world.lead(lambda: (_weight_files(source.folder), source.facts))
@@ -109,6 +110,21 @@ class Subject:
                 sampler, config, folder, producer, describe_grader(grader, config.grading), files
             )
 
+    def _mention_the_runs_cap(self) -> None:
+        """The cap is not taken from the run, so that all models are measured alike. Say so where that matters."""
+        settings = self.config.evaluation
+        if self.origin.settings is None or "max_response_tokens" in settings.model_fields_set:
+            return
+        trained_cap = self.origin.settings.rollout.max_response_tokens
+        if trained_cap < self.cap and trained_cap != settings.short_cap:
+            log.warning(
+                "the run cut responses off at %d tokens, and here they may have %d; "
+                "to cut them off as it did, give evaluation.max_response_tokens=%d",
+                trained_cap,
+                self.cap,
+                trained_cap,
+            )
+
     def _read_problems(self) -> dict[str, list[Problem]]:
         config = self.config
         trained = self.origin.settings.data if self.origin.settings else None
@@ -126,7 +142,11 @@ def _weight_files(folder: Path) -> list[tuple[str, int, int]]:
 def _announce(origin: Origin, step: int | None, grader: str) -> None:
     if origin.settings:
         place = "an unknown step" if step is None else f"step {step}"
-        log.info("%s is from %s of a run, whose wording and grading are the defaults", origin.folder, place)
+        log.info(
+            "%s is from %s of a run; using that run's wording and grading, unless you gave others",
+            origin.folder,
+            place,
+        )
     elif step is not None:
         log.warning(
             "%s is from step %d of a run whose settings are not at hand; give its data.* and grading.* yourself",
