@@ -68,6 +68,7 @@ def loop(run: Run) -> None:
         if out_of_time(run, longest_step):
             return stop_early(run, "as the deadline is near")
     run.finish_saving()
+    log.info("finished at step %d; the model is in %s", run.progress.step, run.folder.final)
 
 
 def sample(run: Run) -> tuple[list[Group], dict[str, Any]]:

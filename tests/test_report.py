@@ -139,7 +139,7 @@ def test_only_results_are_read_and_only_reports_are_replaced(tmp_path, capsys):
     assert report([folder], tmp_path) == report([folder], tmp_path)
     (tmp_path / "report.md").write_text("mine")
     assert main(["report", folder, "--output", str(tmp_path)]) == 2
-    assert (tmp_path / "report.md").read_text() == "mine" and not (tmp_path / "report.html").exists()
+    assert (tmp_path / "report/report.md").read_text() == "mine" and not (tmp_path / "report.html").exists()
 
 
 def test_an_evaluation_of_an_earlier_step_or_of_another_kind_is_never_the_result(tmp_path):
@@ -159,7 +159,8 @@ def test_an_evaluation_of_an_earlier_step_or_of_another_kind_is_never_the_result
     assert "AIME'24" not in report(runs, tmp_path)["Accuracy"][-1]
     untrained = write_evaluations(tmp_path / "base", "runs/toy-task/model", [0], samples=4)
     tables = report([runs[0], untrained], tmp_path)
-    assert [row["AIME'24"] for row in tables["Accuracy"]] == ["60.00"] and "AAI" not in tables["Training"][0]
+    assert [row["AIME'24"] for row in tables["Accuracy"]] == ["60.00"] and "Training" not in tables
+    assert "evaluate the untrained model" in (tmp_path / "report/report.md").read_text()
 
 
 @pytest.mark.parametrize(("seconds_after_the_last_step", "shown"), [(60, True), (-60, False)])

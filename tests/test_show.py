@@ -137,5 +137,7 @@ def test_show_reads_a_run_of_format_1_with_or_without_its_data(tmp_path, capsys,
         for o in outputs
         if "</think>" not in o["prefix"] + o["text"]
     )
+    assert "Step 2: 3 of 3 questions" in show(capsys, "run")
+    assert "matches in 1 of 3 questions" in show(capsys, "run", "--question", outputs[0]["question_id"])
     Path("problems.jsonl").unlink()
     assert "max" in show(capsys, "run") and "Gold" not in show(capsys, "run")

@@ -294,10 +294,12 @@ def alive(process):
         return False
 
 
-def test_a_run_past_its_deadline_saves_and_can_go_on(small_run, tmp_path):
+def test_a_run_past_its_deadline_saves_and_can_go_on(small_run, tmp_path, capsys):
     assert main(["train", *small_run, f"deadline={time.time()}"]) == 0
     assert os.listdir(tmp_path / "run/checkpoints") == ["step-000001"] and not (tmp_path / "run/hf").exists()
+    assert "finished" not in capsys.readouterr().err
     assert main(["train", *small_run, f"deadline={time.time() + 3600}"]) == 0
+    assert f"finished at step 4; the model is in {tmp_path / 'run/hf'}" in capsys.readouterr().err
     assert [row["step"] for row in lines(tmp_path / "run/metrics.jsonl")] == [0, 1, 2, 3, 4]
 
 

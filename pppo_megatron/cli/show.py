@@ -46,18 +46,25 @@ def run(arguments: Namespace) -> None:
         return
     shown = chosen if arguments.all else chosen[:DEFAULT_QUESTIONS]
     title = "Validation after step" if arguments.validation else "Step"
-    print(f"{title} {step}: {len(shown)} of {len(questions)} questions")
+    if _filters_outputs(arguments) or arguments.question is not None:
+        print(f"{title} {step}: matches in {len(chosen)} of {len(questions)} questions")
+    else:
+        print(f"{title} {step}: {len(shown)} of {len(questions)} questions")
     for question in shown:
         print(printable(_question_text(question, arguments.validation)))
     if len(shown) < len(chosen):
         print(f"\n{len(chosen) - len(shown)} more; --all shows them.")
 
 
+def _filters_outputs(arguments: Namespace) -> bool:
+    return bool(arguments.right or arguments.wrong or arguments.cut_off or arguments.timed_out)
+
+
 def _chosen(questions: list[ShownQuestion], arguments: Namespace) -> list[ShownQuestion]:
     """With several filters on outputs, one that passes any of them is shown."""
 
     def passes(output: ShownOutput) -> bool:
-        if not (arguments.right or arguments.wrong or arguments.cut_off or arguments.timed_out):
+        if not _filters_outputs(arguments):
             return True
         if arguments.right and output.correct:
             return True

@@ -33,10 +33,13 @@ def accuracy_table(arms: list[Arm], columns: list[Column]) -> Table:
         "Per cent, after the last step; benchmarks at evaluation.short_cap. The mean and sample variance over seeds. "
         "A column holds only evaluations with the same questions, prompts, sampling and grader."
     )
-    return Table("Accuracy (Tables 1 and 3)", note, rows)
+    if not any(row["Method"] == "untrained" for row in rows):
+        note += " To see the gain, evaluate the untrained model in the same way, and give the report that folder too."
+    return Table("Accuracy (the paper's Tables 1 and 3)", note, rows)
 
 
-def effectiveness_table(arms: list[Arm], columns: list[Column]) -> Table:
+def effectiveness_table(arms: list[Arm], columns: list[Column]) -> Table | None:
+    """None if no arm has these figures."""
     rows = []
     for arm in arms:
         row = _first_cells(arm)
@@ -47,11 +50,13 @@ def effectiveness_table(arms: list[Arm], columns: list[Column]) -> Table:
             increase, effectiveness = learning_effectiveness(before, after, fmean(shares))
             row |= {"AAI": percent(increase), "POT": percent(fmean(shares)), "LE": percent(effectiveness)}
         rows.append(row)
+    if not any("AAI" in row for row in rows):
+        return None
     note = (
         "Average accuracy increase in points, proportion of optimized tokens in per cent, and 100 × AAI / POT. "
         "They need the untrained model's accuracy on the same benchmarks, evaluated in the same way."
     )
-    return Table("Training effectiveness (Table 2)", note, rows)
+    return Table("Training effectiveness (the paper's Table 2)", note, rows)
 
 
 def cost_table(arms: list[Arm]) -> Table:

@@ -72,7 +72,9 @@ def _compare(runs: list[PastRun]) -> tuple[list[Table], list[Chart]]:
     order = {name: place for place, name in enumerate(BENCHMARKS)}
     columns = sorted(shared_columns(runs), key=lambda column: order.get(column.benchmark, len(order)))
     if columns:
-        tables += [accuracy_table(compared, columns), effectiveness_table(compared, columns)]
+        tables.append(accuracy_table(compared, columns))
+        if effectiveness := effectiveness_table(compared, columns):
+            tables.append(effectiveness)
     tables.append(cost_table(compared))
     if any(run.changes() for run in runs):
         tables.append(changes_table(runs))
