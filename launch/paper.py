@@ -1,4 +1,4 @@
-"""A NeMo-Run recipe for the paper's three runs: `python launch/paper.py cluster=FILE [seeds=3] [--dryrun]`."""
+"""A NeMo-Run recipe for the paper's three runs: `python launch/paper.py cluster=FILE [seeds=3] [--dryrun] [--yes]`."""
 
 import sys
 
@@ -17,4 +17,6 @@ def paper(ctx: run.cli.RunContext, cluster: str, seeds: int = 1) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(run.cli.main(paper))
+    # `paper` exits by itself. NeMo-Run returns, with no status, after its own errors and an unconfirmed launch.
+    run.cli.main(paper)
+    sys.exit(0 if "--help" in sys.argv else "nothing was launched")

@@ -194,6 +194,8 @@ def test_nemo_run_recipes_heed_dryrun_and_keep_the_exit_status(tmp_path):
         sys.executable, ROOT / "launch" / "paper.py", f"cluster={H100}", "seeds=2", "--dryrun", "--yes"
     )
     assert done.returncode == 0 and done.stdout.count("#SBATCH --nodes=1") == 6, done.stderr
+    done = call(sys.executable, ROOT / "launch" / "paper.py", f"cluster={H100}", "--dryrun")  # cannot ask
+    assert done.returncode == 1 and "nothing was launched" in done.stderr
     done = call(
         Path(sys.executable).with_name("nemo"), "pppo", "train", "qwen3-4b", "seed=x", "--cluster", H100
     )
