@@ -139,7 +139,7 @@ def test_only_results_are_read_and_only_reports_are_replaced(tmp_path, capsys):
     assert report([folder], tmp_path) == report([folder], tmp_path)
     (tmp_path / "report.md").write_text("mine")
     assert main(["report", folder, "--output", str(tmp_path)]) == 2
-    assert (tmp_path / "report/report.md").read_text() == "mine" and not (tmp_path / "report.html").exists()
+    assert (tmp_path / "report.md").read_text() == "mine" and not (tmp_path / "report.html").exists()
 
 
 def test_an_evaluation_of_an_earlier_step_or_of_another_kind_is_never_the_result(tmp_path):
