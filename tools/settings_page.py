@@ -21,7 +21,7 @@ pppo train qwen3-4b optimizer.lr=2e-6 "optimizer.betas=[0.9, 0.95]" validation.t
 All other relative paths start at the current folder.
 An unknown key or a value out of range is refused with exit status 2.
 [Checkpoints](checkpoints.md#resuming) lists what may change when a run is resumed, and [evaluation](evaluation.md) the
-settings of `pppo eval` and `pppo probe`. `tools/settings_page.py` writes this page.
+settings of `pppo eval` and `pppo probe`. `python tools/settings_page.py` prints this page.
 """
 
 

@@ -72,6 +72,7 @@ def main() -> int:
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"there is no part named {min(unknown)}")
     options.output.mkdir(parents=True, exist_ok=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the running part is killed too
     failed = []
     for name in options.parts or PARTS:
         arguments = shlex.split(PARTS[name].command)
