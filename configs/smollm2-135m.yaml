@@ -7,6 +7,7 @@ model:
   dtype: bfloat16  # on a CPU with neither AVX-512 BF16 nor AMX, float32 is faster
   micro_batch_tokens: 2048
   head_chunk_tokens: 256
+  recompute: true  # the same gradients, in less memory
 data:
   train: openai/gsm8k  # much harder for this model than MAWPS; give data.train=FILE
   # Asked to reason step by step, this model nearly always runs into the cap, and so earns no reward.

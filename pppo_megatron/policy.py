@@ -11,6 +11,7 @@ import torch
 
 from pppo_megatron.config import Config
 from pppo_megatron.errors import RunError
+from pppo_megatron.heap import release_freed_memory
 from pppo_megatron.model.build import build_model, start_parallel
 from pppo_megatron.model.layout import expert_count
 from pppo_megatron.model.loading import load_model
@@ -83,11 +84,13 @@ class Policy:
     def to_trainer(self) -> None:
         """Put the engine to sleep, and give the devices to the trainer."""
         self.engine.sleep()
+        release_freed_memory()
         self._restore()
 
     def sync(self, step: int) -> None:
         """Give the devices back to the engine, with the trainer's weights, which are those after `step`."""
         self._version = step
+        release_freed_memory()
         hand_over(self.engine, self.trainer.weights(), step, make_room=self._offload)
 
     @contextmanager

@@ -5,9 +5,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.tensor_parallel import random
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+
+from pppo_megatron.model import gloo
 
 
 class _CudaMeansCpu(torch.overrides.TorchFunctionMode):
@@ -43,6 +46,8 @@ _STAND_INS: list[tuple[Any, str, Any]] = [
     (RotaryEmbedding, "forward", lambda self, length, offset=0, **_: self.get_emb(length, offset)),
     (MoEAlltoAllTokenDispatcher, "cuda_dtoh_stream", "unused"),
     (MoEAlltoAllTokenDispatcher, "_maybe_dtoh_and_synchronize", _splits_to_numpy),
+    (param_and_grad_buffer, "dist_reduce_scatter_func", gloo.reduce_scatter),
+    (param_and_grad_buffer, "dist_all_gather_func", gloo.all_gather),
 ]
 
 

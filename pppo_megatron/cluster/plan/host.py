@@ -36,8 +36,11 @@ def host_memory(plan: Footprint, gpus: bool = True) -> dict[str, float]:
             between_updates += ranks * plan.lasting_state  # pinned, and kept from one offload to the next
     else:
         engines = servers if sglang else ranks
-        between_updates += ranks * plan.lasting_state + engines * (plan.engine_weights + _kv_in_use(plan))
+        sampling = engines * (plan.engine_weights + _kv_in_use(plan))
+        between_updates += ranks * plan.lasting_state + sampling
         during_update = ranks * (parts["gradients"] + parts["activations"])
+        if not sglang:  # the embedded engine frees its weights and KV for the update
+            during_update = max(0, during_update - sampling)
 
     # Each rank writes and reads a piece of one float32 tensor at a time, at most its part of the embedding.
     # The leader also exports the model, a file at a time.

@@ -39,6 +39,7 @@ AttentionInterface.register("pppo", _attention)
 class PackedLinear(nn.Module):
     """A CPU layer whose weight is stored in oneDNN's layout. `nn.Linear` repacks it on every call."""
 
+    packed: Tensor | None = None
     bias: Tensor | None = None
 
     def load(self, kind: str, tensor: Tensor) -> None:
@@ -86,6 +87,9 @@ class Decoder:
     def unload(self) -> None:
         """Free the weights' memory until the next `load`."""
         self._dropped = self._dropped or Offload(list(self.model.parameters()), keep=False)
+        for module in self.model.modules():
+            if isinstance(module, PackedLinear):  # its weight is no parameter
+                module.packed = None
 
     def load(self, tensors: NamedTensors) -> None:
         """Take every weight from a stream of Hugging Face checkpoint tensors."""
