@@ -1,3 +1,4 @@
+import gc
 from concurrent.futures import Future
 from dataclasses import replace
 
@@ -148,3 +149,23 @@ def test_the_grader_reads_up_to_the_end_of_the_first_stop_string():
 def test_a_cut_outside_the_output_stops_the_run(length):
     with pytest.raises(RunError, match="cut gave"):
         sample(Recorder(), cut=lambda *_: length)
+
+
+def test_no_full_garbage_collection_walks_the_tokens_during_sampling():
+    """The grader keeps enough new objects to set one off, as a large step's samples do."""
+    full_collections = []
+    kept = []
+
+    class Hoarder(Recorder):
+        def submit(self, *arguments):
+            if not kept:
+                full_collections.append(gc.get_stats()[2]["collections"])
+                kept.extend([] for _ in range(len(gc.get_objects()) + 200_000))
+                full_collections.append(gc.get_stats()[2]["collections"])
+            return super().submit(*arguments)
+
+    thresholds = gc.get_threshold()
+    sample(Hoarder(), continuations=0)
+    before, after = full_collections
+    assert after == before
+    assert gc.get_threshold() == thresholds

@@ -3,10 +3,12 @@
 The sampler knows no method. A `Plan` tells it how many samples to draw and where to cut them.
 """
 
+import gc
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -50,6 +52,21 @@ def stream_seed(*name: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(name).encode(), digest_size=8).digest()) >> 1
 
 
+@contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """Let the garbage collector look only at young objects.
+
+    A full collection walks every token sampled so far, and the number of collections grows with the requests too.
+    Together they would cost the square of the requests.
+    """
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 2**31 - 1)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
+
+
 @dataclass
 class Sampler:
     engine: Engine
@@ -59,6 +76,7 @@ class Sampler:
     stop: tuple[str, ...] = ()
     """The stop strings with which the engine was started."""
 
+    @_without_full_collections()
     def sample(self, prompts: list[Prompt], plan: Plan, seed: int, label: str = "sampling") -> list[Group]:
         """One graded group for each prompt, in order, on the leader. Other ranks get none.
 

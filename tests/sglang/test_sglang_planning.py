@@ -159,7 +159,6 @@ def test_the_exact_levers_are_on_for_gpus_and_off_for_cpus_unless_set():
 
 
 def test_log_probs_are_parsed_without_a_garbage_collection():
-    """Each would walk the step's tokens, so the client's time would grow with the square of the requests."""
     entries = [[-token / 2, token, None] for token in range(10_000)]
     content = json.dumps({"meta_info": {"output_token_logprobs": entries}}).encode()
     gc.collect()

@@ -31,8 +31,8 @@ async def is_ready(url: str, path: str = "ready", seconds: float = 10) -> bool:
 def parse_reply(content: bytes) -> Any:
     """JSON, with a sample's log-probs as plain numbers where SGLang sends a list for each token.
 
-    Those thousands of lists would set off the garbage collector, which then walks every token of the step so far:
-    a cost that grows with the square of the requests. So it is paused until they are gone.
+    Those thousands of lists would set off the garbage collector, many times for each reply. So it is paused until
+    they are gone.
     """
     was_collecting = gc.isenabled()
     gc.disable()
