@@ -84,13 +84,13 @@ class Policy:
     def to_trainer(self) -> None:
         """Put the engine to sleep, and give the devices to the trainer."""
         self.engine.sleep()
-        release_freed_memory()
+        self._release_freed_memory()
         self._restore()
 
     def sync(self, step: int) -> None:
         """Give the devices back to the engine, with the trainer's weights, which are those after `step`."""
         self._version = step
-        release_freed_memory()
+        self._release_freed_memory()
         hand_over(self.engine, self.trainer.weights(), step, make_room=self._offload)
 
     @contextmanager
@@ -121,6 +121,11 @@ class Policy:
             self.rollout, self.source, dtype, self.context, self.world, work_dir, config.data.stop, routes
         )
         self.engine.sleep()
+
+    def _release_freed_memory(self) -> None:
+        """Only the embedded engine on a CPU takes turns with the trainer in this process's heap."""
+        if self.world.device.type == "cpu" and self.rollout.engine == "embedded":
+            release_freed_memory()
 
     def _offload(self) -> None:
         if self.takes_turns:
