@@ -49,9 +49,9 @@ def buckets(tensors: NamedTensors, dtype: torch.dtype, limit: float) -> Iterator
         yield bucket
 
 
-def flatten(bucket: Bucket) -> Tensor:
+def flatten(bucket: Bucket, out: Tensor | None = None) -> Tensor:
     """The bucket's bytes end to end, which is SGLang's `flattened_bucket` format."""
-    return torch.cat([tensor.view(-1).view(torch.uint8) for tensor in bucket.values()])
+    return torch.cat([tensor.view(-1).view(torch.uint8) for tensor in bucket.values()], out=out)
 
 
 @dataclass
@@ -106,12 +106,14 @@ class StorageHandle:
 class Shared(Route):
     """Each rank of a server reads the bucket from the memory of the trainer rank on its own GPU."""
 
+    _buffer: Tensor | None = None
+
     def send(self, bucket: Bucket) -> None:
         feeders = self.world.broadcast({server.index: self.feeders(server) for server in self.fleet.up})
         readers = []  # each is a server and one of its ranks
         for index, ranks in feeders.items():
             readers += [(index, r) for r, feeder in enumerate(ranks) if feeder == self.world.rank]
-        flat = flatten(bucket) if readers else torch.empty(0)
+        flat = flatten(bucket, self._shared_memory(bucket)) if readers else torch.empty(0)
         payloads = self.world.gather({reader: self.payload(bucket, flat) for reader in readers})
 
         async def load(server: Server) -> None:
@@ -122,6 +124,16 @@ class Shared(Route):
 
         self.background.run(self.fleet.each(load))
         self.world.barrier()  # `flat` must outlive the reading
+
+    def _shared_memory(self, bucket: Bucket) -> Tensor | None:
+        """Room for a bucket on a CPU, kept from sync to sync. Any other tensor would be copied again to be shared."""
+        if any(tensor.is_cuda for tensor in bucket.values()):
+            return None
+        size = sum(tensor.nbytes for tensor in bucket.values())
+        if self._buffer is None or len(self._buffer) < size:
+            storage = torch.UntypedStorage._new_using_filename_cpu(size)
+            self._buffer = torch.empty(0, dtype=torch.uint8).set_(storage)
+        return self._buffer[:size]
 
     def feeders(self, server: Server) -> list[int]:
         """For each of the server's ranks, the trainer rank on the same GPU."""
@@ -141,6 +153,9 @@ class Shared(Route):
         return base64.b64encode(
             pickle.dumps({"flattened_tensor": Handle(flat), "metadata": metadata})
         ).decode()
+
+    def close(self) -> None:
+        self._buffer = None
 
 
 @dataclass
