@@ -15,6 +15,9 @@ def nemo_run_home(tmp_path_factory):
         patch.setenv("NEMORUN_HOME", str(tmp_path_factory.mktemp("nemo")))
         # A job inherits the shell's variables, and each node has an address of its own, which its servers are given.
         patch.delenv("SGLANG_HOST_IP", raising=False)
+        # Tests that train in this process confine it to loopback, on which the nodes could not meet.
+        patch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+        patch.delenv("NCCL_SOCKET_IFNAME", raising=False)
         yield
 
 
