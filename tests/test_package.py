@@ -14,8 +14,8 @@ from pppo_megatron.config import RECIPES
 
 ROOT = Path(__file__).parents[1]
 # Each may import only those before it.
-LAYERS = """errors user_code section parsing console forkserver isolation world interrupts data rewards types arrays
-    methods kernels model toy rollout settings config ranks training evaluation report inputs start policy run
+LAYERS = """errors heap user_code section parsing console forkserver isolation world interrupts data rewards types
+    arrays methods kernels model toy rollout settings config ranks training evaluation report inputs start policy run
     measuring loop api cluster cli __main__""".split()  # noqa: SIM905
 DECLARATIONS = ("training.settings", "evaluation.settings", "evaluation.benchmarks")  # which `config` gathers
 ENTRY_POINTS = (
