@@ -20,14 +20,14 @@ from pppo_megatron.training.metrics import Stopwatch
 from pppo_megatron.training.monitor import Monitor, check_logging
 from pppo_megatron.training.saving import Saver
 from pppo_megatron.types import Group
-from pppo_megatron.world import World
+from pppo_megatron.world import World, emulates_bfloat16
 
 log = logging.getLogger(__name__)
 
 
 def warn_of_slow_bfloat16(dtype: str, device: torch.device) -> None:
-    """Without oneDNN's kernels a backward pass is so slow that the run seems to hang."""
-    if dtype == "bfloat16" and device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    """In emulated bfloat16 a backward pass is so slow that the run seems to hang."""
+    if dtype == "bfloat16" and emulates_bfloat16(device):
         log.warning(
             "this CPU has no fast bfloat16, so an update may take ten times as long as in float32; "
             "give model.dtype=float32, in a new output_dir"

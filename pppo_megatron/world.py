@@ -104,6 +104,11 @@ def local_device() -> torch.device:
     return torch.device("cpu")
 
 
+def emulates_bfloat16(device: torch.device) -> bool:
+    """Whether this is a CPU with no instructions for bfloat16, on which float32 is several times faster."""
+    return device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def collective_backend(device: torch.device) -> str:
     """torch's name for the library that moves tensors between such devices."""
     return "nccl" if device.type == "cuda" else "gloo"

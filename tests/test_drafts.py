@@ -65,5 +65,6 @@ def test_drafts_are_chosen_only_where_they_pay():
     assert cost.best_drafts(long_rows, gains) >= 3
     assert cost.best_drafts(Batch(rows=512, own=10_000, shared=3_000), gains) == 0
     never_right = cost.best_drafts(long_rows, [1] * 8)
+    assert never_right == 3  # the most that add under 5% to the pass
     assert cost.seconds(long_rows, never_right) < 1.05 * cost.seconds(long_rows) < cost.seconds(long_rows, 5)
     assert cost.best_drafts(Batch(rows=3, own=30, shared=100), [1] * 8) == 7

@@ -261,9 +261,13 @@ def test_every_kernel_compiles_for_an_h100():
     )
     kernels = [json.loads(line) for line in lines.splitlines()]
     assert {k["kernel"] for k in kernels} == {
-        *("attend_spans", "merge_spans"),
-        *("sum_rows", "spread_rows"),
-        *("add_norm_rows", "rotate_rows", "swiglu_rows"),
+        "attend_spans",
+        "merge_spans",
+        "sum_rows",
+        "spread_rows",
+        "add_norm_rows",
+        "rotate_rows",
+        "swiglu_rows",
     }
     for kernel in kernels:
         assert kernel["shared"] <= 227 * 1024

@@ -2,7 +2,7 @@
 
 Each part runs in a process of its own, with a time limit and a log file, so that one failure costs no other. It
 needs no network and no file outside the repository, which need not be installed. Without a GPU the same parts run
-at tiny sizes, which tries the scripts and measures nothing. engine.py is no part, as it needs real samples.
+at tiny sizes, which tries the scripts and measures nothing. Run engine.py by itself: it needs real samples.
 """
 
 import argparse

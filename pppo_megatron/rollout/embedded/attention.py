@@ -63,7 +63,7 @@ class Decode:
         self.head_indices = pool.head_indices(torch.tensor(pool.newest_slots(own, queries)))
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        self.pool.write(layer, self.head_indices, torch.stack([key, value]))
+        self.pool.write(layer, self.head_indices, torch.stack([key, value]).squeeze(3))
         kv = self.pool.kv[layer]
         attended = paged_attention(query.flatten(0, 2), kv, scale, self.batches, self.parts, self.padding)
         return attended.view(len(query), 1, -1)

@@ -16,6 +16,7 @@ from pppo_megatron.model.offload import Offload
 from pppo_megatron.rollout.embedded.attention import Prefill
 from pppo_megatron.rollout.embedded.fused import FusedModel
 from pppo_megatron.rollout.engine import NamedTensors
+from pppo_megatron.world import emulates_bfloat16
 
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 
@@ -65,7 +66,7 @@ class Decoder:
     def __init__(
         self, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device, fp8: bool, fused: bool
     ) -> None:
-        if device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        if emulates_bfloat16(device):
             dtype = torch.float32  # holds the same weights exactly, and is several times faster there
         self.config = config
         self.dtype = dtype
@@ -95,7 +96,7 @@ class Decoder:
         """Free the weights' memory until the next `load`."""
         self._dropped = self._dropped or Offload(list(self.model.parameters()), keep=False)
         for module in self.model.modules():
-            if isinstance(module, PackedLinear):  # its weight is no parameter
+            if isinstance(module, PackedLinear):  # a packed weight is not among `parameters()`
                 module.packed = None
 
     def load(self, tensors: NamedTensors) -> None:

@@ -199,6 +199,7 @@ class EmbeddedEngine:
         return ended
 
     def _learn(self, rows: list[Generation]) -> None:
+        """Show the drafter, if there is one, these rows' newest tokens."""
         if self._drafting:
             self._drafting.learn(rows)
 

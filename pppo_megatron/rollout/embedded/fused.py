@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pppo_megatron.kernels.layer_steps import add_and_norm, split_and_rotate, swiglu
 from pppo_megatron.model.architectures import architecture
 
-Attend = Callable[[int, Tensor, Tensor, float], Tensor]
+FusedAttend = Callable[[int, Tensor, Tensor, float], Tensor]
 """From a layer's number, its queries, its new KV and the scores' scale, to the attention's result."""
 
 
@@ -53,7 +53,7 @@ class FusedModel:
             if not self._family.moe:
                 self._gate_and_up.append(JoinedLinear.of(layer.mlp.gate_proj, layer.mlp.up_proj))
 
-    def logits(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def logits(self, tokens: Tensor, positions: Tensor, attend: FusedAttend) -> Tensor:
         """[tokens, vocabulary]. Only `attend` knows which sequence a token belongs to."""
         body = self._model.model
         residual = body.embed_tokens(tokens)
@@ -68,7 +68,7 @@ class FusedModel:
         return self._model.lm_head(add_and_norm(residual, update, body.norm))
 
     def _attention(
-        self, number: int, attention: Any, hidden: Tensor, angles: tuple[Tensor, Tensor], attend: Attend
+        self, number: int, attention: Any, hidden: Tensor, angles: tuple[Tensor, Tensor], attend: FusedAttend
     ) -> Tensor:
         norms = (attention.q_norm, attention.k_norm) if self._family.qk_norm else (None, None)
         kv_heads = self._model.config.num_key_value_heads

@@ -121,7 +121,7 @@ class PagePool:
 
     def write(self, layer: int, head_indices: Tensor, kv: Tensor) -> None:
         """Store a pass's new KV: [key or value, tokens, KV heads, head size]."""
-        vectors = self.encode(layer, kv).flatten(1, -2)
+        vectors = self.encode(layer, kv).flatten(1, 2)
         self.kv[layer].flatten(1, 3).index_copy_(1, head_indices, vectors)
 
     def by_slot(self, layer: int) -> tuple[Tensor, Tensor]:
