@@ -1,7 +1,7 @@
 """The continuation budget in real training: decoded tokens to reach the final accuracy of the paper's recipe.
 
-Each recipe trains the toy model on two tasks. `ratio` is the paper recipe's median tokens over the budget's, on the
-worse task. With --model, nothing trains: the rule's signal is modelled on real Qwen3 lengths and accuracies.
+Each recipe trains the toy model on two tasks. `ratio` is the paper recipe's median tokens over the first budget's, on
+the worse task. With --model, nothing trains: the rule's signal is modelled on real Qwen3 lengths and accuracies.
 """
 
 import argparse
@@ -61,7 +61,7 @@ def train_task(name: str, arguments: argparse.Namespace) -> dict[str, list[Log]]
         common["rollout.max_response_tokens"] = spread_task.CAP
     recipes = {
         "paper": {"steps": arguments.steps},
-        "budget": {"algorithm.budget": arguments.budget},
+        **{f"budget={budget}": {"algorithm.budget": budget} for budget in arguments.budgets},
         "G=4": {"algorithm.continuations": 4},
         "G=0": {"algorithm.continuations": 0},
     }
@@ -73,8 +73,8 @@ def train_task(name: str, arguments: argparse.Namespace) -> dict[str, list[Log]]
     return logs
 
 
-def tabulate(name: str, logs: dict[str, list[Log]], steps: int) -> float:
-    """Print a row for each recipe, and return the paper recipe's tokens over the budget's."""
+def tabulate(name: str, logs: dict[str, list[Log]], steps: int) -> dict[str, float]:
+    """Print a row for each recipe, and return the paper recipe's tokens over each one's."""
     marks = [log.accuracy() for log in logs["paper"]]
     medians = {}
     for recipe, runs in logs.items():
@@ -91,7 +91,7 @@ def tabulate(name: str, logs: dict[str, list[Log]], steps: int) -> float:
             mean_and_deviation([100 * run.accuracy(steps) for run in runs]),
             mean_and_deviation([100 * run.accuracy() for run in runs]),
         )
-    return medians["paper"] / medians["budget"]
+    return {recipe: medians["paper"] / tokens for recipe, tokens in medians.items()}
 
 
 def median_and_range(values: list[float]) -> str:
@@ -108,8 +108,9 @@ def mean_and_deviation(values: list[float]) -> str:
 
 def main() -> None:
     parser = measure.parser(__doc__, workload=False)
+    shipped = load_config("qwen3-4b-fast").algorithm.method.decoded_share
     parser.add_argument(
-        "--budget", type=float, default=load_config("qwen3-4b-fast").algorithm.method.decoded_share
+        "--budgets", type=float, nargs="+", default=[shipped, 0.3], help="--model takes only the first"
     )
     parser.add_argument("--runs", nargs="+", choices=TASKS, default=list(TASKS), help="the tasks to train on")
     parser.add_argument("--seeds", type=int, default=5)
@@ -138,7 +139,8 @@ def main() -> None:
     logs = {name: train_task(name, arguments) for name in arguments.runs}
     costs = "thousand tokens to the mark", "fewer", "seconds to the mark"
     measure.header("task", "recipe", *costs, f"accuracy at step {arguments.steps}", "at the last step")
-    ratios = {name: tabulate(name, logs[name], arguments.steps) for name in logs}
+    first = f"budget={arguments.budgets[0]}"
+    ratios = {name: tabulate(name, logs[name], arguments.steps)[first] for name in logs}
     measure.verdict(min(ratios.values()), by_task=ratios)
 
 

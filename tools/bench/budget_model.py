@@ -85,7 +85,7 @@ def tabulate(arguments: argparse.Namespace) -> None:
             each = [draw(q, lock_in, arguments.draws, rng) for q in measure.questions(arguments.model, size)]
             order = rng.permutation(len(each) * arguments.draws)
             draws = Draws(*(np.concatenate(parts)[order] for parts in zip(*each, strict=True)))
-            for name, (tokens, signal, noise) in compare(draws, arguments.budget).items():
+            for name, (tokens, signal, noise) in compare(draws, arguments.budgets[0]).items():
                 measure.row(size, lock_in, name, f"{tokens:.1%}", f"{signal:.1%}", f"{signal**2 / noise:.0%}")
                 if name == "ours":
                     signals.append(signal)
