@@ -31,6 +31,6 @@ sglang: .venv-uv/installed
 	touch $@
 
 .venv/installed: pyproject.toml requirements/constraints.txt .venv-uv/installed
-	"$$UV" venv --quiet --allow-existing --python 3.12 .venv
+	"$$UV" venv --quiet --allow-existing --seed --python 3.12 .venv
 	"$$UV" pip install --quiet --python .venv --compile-bytecode -c requirements/constraints.txt -e ".[dev,launch]"
 	touch $@
