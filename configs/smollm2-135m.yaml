@@ -4,7 +4,7 @@ output_dir: runs/smollm2-135m
 steps: 24
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
-  dtype: bfloat16  # on a CPU with neither AVX-512 BF16 nor AMX, float32 is faster
+  dtype: bfloat16
   micro_batch_tokens: 2048
   head_chunk_tokens: 256
   recompute: true  # the same gradients, in less memory

@@ -4,8 +4,6 @@ import logging
 from contextlib import ExitStack, closing
 from typing import Any
 
-import torch
-
 from pppo_megatron.config import Config
 from pppo_megatron.errors import InputError
 from pppo_megatron.model.backends import uses_transformer_engine
@@ -20,18 +18,9 @@ from pppo_megatron.training.metrics import Stopwatch
 from pppo_megatron.training.monitor import Monitor, check_logging
 from pppo_megatron.training.saving import Saver
 from pppo_megatron.types import Group
-from pppo_megatron.world import World, emulates_bfloat16
+from pppo_megatron.world import World
 
 log = logging.getLogger(__name__)
-
-
-def warn_of_slow_bfloat16(dtype: str, device: torch.device) -> None:
-    """In emulated bfloat16 a backward pass is so slow that the run seems to hang."""
-    if dtype == "bfloat16" and emulates_bfloat16(device):
-        log.warning(
-            "this CPU has no fast bfloat16, so an update may take ten times as long as in float32; "
-            "give model.dtype=float32, in a new output_dir"
-        )
 
 
 class Run:
@@ -53,8 +42,6 @@ class Run:
         if start.checkpoint:
             checkpoints.verify(start.checkpoint, world)
             log.info("resuming after step %d", self.progress.step)
-        if world.leads:
-            warn_of_slow_bfloat16(self.config.model.dtype, world.device)
 
         self.source = open_model(str(self.inputs.model_folder))
         self.policy = stack.enter_context(

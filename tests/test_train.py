@@ -22,7 +22,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from pppo_megatron.cli import main
 from pppo_megatron.data.problem import Prompt
 from pppo_megatron.rollout.embedded.engine import EmbeddedEngine
-from pppo_megatron.run import warn_of_slow_bfloat16
 from pppo_megatron.training.folder import RunFolder
 from pppo_megatron.types import Continuation, Group, Output
 
@@ -48,25 +47,6 @@ def test_the_quickstart_learns(small_run, tmp_path):
     metrics = lines(tmp_path / "run/metrics.jsonl")
     assert metrics[-1]["validation_accuracy"] - metrics[0]["validation_accuracy"] >= 0.2
     assert any((tmp_path / "run/tensorboard").iterdir())
-
-
-@pytest.mark.parametrize(
-    ("dtype", "fast", "warns"),
-    [("bfloat16", False, True), ("bfloat16", True, False), ("float32", False, False)],
-)
-def test_only_emulated_bfloat16_gets_a_warning(dtype, fast, warns, monkeypatch, caplog):
-    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: fast)
-    warn_of_slow_bfloat16(dtype, torch.device("cuda"))
-    assert not caplog.text
-    warn_of_slow_bfloat16(dtype, torch.device("cpu"))
-    assert ("model.dtype=float32" in caplog.text) == warns
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the warning is about training on a CPU")
-def test_a_run_warns_of_emulated_bfloat16(small_run, monkeypatch, capsys):
-    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: False)
-    assert main(["train", *small_run, "steps=1", "model.dtype=bfloat16"]) == 0
-    assert "no fast bfloat16" in capsys.readouterr().err
 
 
 def test_the_logged_step_is_the_papers_on_the_saved_rollouts(small_run, toy_task, tmp_path, capsys):

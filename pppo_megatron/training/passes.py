@@ -17,6 +17,7 @@ from pppo_megatron.kernels.fused_head import FusedHead
 from pppo_megatron.methods.objective import Objective
 from pppo_megatron.model.backends import row_kernel, uses_transformer_engine
 from pppo_megatron.model.cpu import megatron_device
+from pppo_megatron.model.cpu_bfloat16 import fast_products
 from pppo_megatron.model.packing import Pack, balance, pack_sequences, sequence_length, share_prompts
 from pppo_megatron.model.settings import ModelSettings
 from pppo_megatron.types import Row, Scores
@@ -151,7 +152,10 @@ class Passes:
             return model(batch.ids, None, None, packed_seq_params=batch.boundaries, **hooks), _unscaled
 
         decoder = get_attr_wrapped_model(self.model, "decoder")
-        with decoder.register_forward_pre_hook(_rotate_by_position, with_kwargs=True):
+        with (
+            decoder.register_forward_pre_hook(_rotate_by_position, with_kwargs=True),
+            fast_products(decoder.config.params_dtype, self.world.device),
+        ):
             get_forward_backward_func()(
                 forward_step_func=forward,
                 data_iterator=iter(batches),
