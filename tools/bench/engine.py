@@ -85,11 +85,7 @@ class TimedEngine(EmbeddedEngine):
     def _make_steps(self, pool: PagePool) -> TimedSteps:
         for layer, kv in enumerate(pool.kv):  # passes that do not run write no KV, and zeros would be quicker
             kv.copy_(pool.encode(layer, torch.randn_like(kv, dtype=self.decoder.dtype)))
-        width = self.context + self.max_queries
-        arguments = (self.decoder, pool, self.settings.max_rows, width, self.max_queries)
-        self.steps = TimedSteps(
-            *arguments, self.settings.shared_reads, scripts=self.scripts, every=self.every
-        )
+        self.steps = self._graph_steps(pool, partial(TimedSteps, scripts=self.scripts, every=self.every))
         return self.steps
 
     def _learn(self, rows: list[Generation]) -> None:

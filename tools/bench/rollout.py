@@ -107,11 +107,7 @@ class ReplayEngine(EmbeddedEngine):
         self.wake()
 
     def _make_steps(self, pool: PagePool) -> ReplaySteps:
-        width = self.context + self.max_queries
-        settings = self.settings
-        steps = ReplaySteps(
-            self.decoder, pool, settings.max_rows, width, self.max_queries, settings.shared_reads
-        )
+        steps = self._graph_steps(pool, ReplaySteps)
         steps.scripts = self.scripts
         steps.counts = self.counts
         return steps

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -150,11 +151,12 @@ class EmbeddedEngine:
     def _make_steps(self, pool: PagePool) -> Steps:
         if not self.uses_triton:
             return PagedSteps(self.decoder, pool)
+        return self._graph_steps(pool, GraphSteps)
+
+    def _graph_steps[Kind: GraphSteps](self, pool: PagePool, kind: Callable[..., Kind]) -> Kind:
         settings = self.settings
         width = self.context + self.max_queries
-        return GraphSteps(
-            self.decoder, pool, settings.max_rows, width, self.max_queries, settings.shared_reads
-        )
+        return kind(self.decoder, pool, settings.max_rows, width, self.max_queries, settings.shared_reads)
 
     def _prefill(self, ids: list[int]) -> Tensor:
         self._counts["prefilled"] += len(ids)
