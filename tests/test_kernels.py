@@ -28,7 +28,6 @@ from pppo_megatron.types import Row
 from pppo_megatron.world import local_device
 
 DEVICE = local_device()
-HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16  # the interpreter cannot multiply bfloat16
 
 
 def radix_table(rng, families, width):
@@ -73,7 +72,7 @@ FAMILIES = [(600, [1, 5, 64, 600]), (128, [0, 0]), (70, [2] * 11), (0, [4, 513])
         (5, 1, 24, torch.float32, True, 3),
         (16, 1, 16, torch.float32, True, 4),
         (1, 1, 16, torch.float32, False, 2),
-        (4, 1, 128, HALF, True, 4),
+        (4, 1, 128, torch.bfloat16, True, 4),
     ],
     ids=str,
 )
@@ -170,7 +169,7 @@ def test_planning_reads_nothing_back():
 @pytest.mark.gpu
 def test_a_cuda_graph_follows_a_changed_table():
     table, lengths = radix_table(random.Random(0), [(0, [9] * 20)], 1200)
-    tensors, graph = random_pool(table, 32, 8, 128, HALF, 4), torch.cuda.CUDAGraph()
+    tensors, graph = random_pool(table, 32, 8, 128, torch.bfloat16, 4), torch.cuda.CUDAGraph()
     shared_attention(*tensors, 0.2, plan_reads(table, lengths, True, 4, 4))
     with torch.cuda.graph(graph):
         got = shared_attention(*tensors, 0.2, plan_reads(table, lengths, True, 4, 4))
@@ -214,7 +213,7 @@ def test_log_sum_exp_of_short_and_long_rows(width):
     torch.testing.assert_close(log_sum_exp(logits, 1.5).double(), want, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-4), (HALF, 5e-2)], ids=str)
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-4), (torch.bfloat16, 5e-2)], ids=str)
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [

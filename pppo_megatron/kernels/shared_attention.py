@@ -24,6 +24,8 @@ SHARED_SPANS = 4
 MOST_SPANS = 32
 PROGRAMS = 8192
 """Own tokens are cut into enough spans for about this many programs, so that a GPU's last ones end together."""
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+"""Whether the kernels run in Triton's interpreter, as on a CPU."""
 
 
 def shared_attention(
@@ -189,6 +191,9 @@ def attend_spans(
     if keys.dtype.element_ty == tl.float8e4nv and queries.dtype == tl.bfloat16:
         # One instruction widens FP8 to float16, which has all of bfloat16's digits.
         queries = queries.to(tl.float16)
+    elif INTERPRETED:
+        # The interpreter would multiply bfloat16's bit patterns as if they were integers.
+        queries = queries.to(tl.float32)
     if kv_scales is not None:
         scale *= tl.load(kv_scales)
     visible = stop
