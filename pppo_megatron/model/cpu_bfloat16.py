@@ -29,7 +29,7 @@ class _ProductsInFloat32(TorchDispatchMode):
         kwargs = kwargs or {}
         if func not in _PRODUCTS or args[0].dtype != torch.bfloat16:
             return func(*args, **kwargs)
-        if func is aten.mm.out:
+        if func is aten.mm.out:  # its result belongs in the caller's tensor, not in a float32 copy of that
             left, right = args
             return kwargs["out"].copy_(torch.mm(left.float(), right.float()))
         args, kwargs = tree_map_only(Tensor, Tensor.float, (args, kwargs))

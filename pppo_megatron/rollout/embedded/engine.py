@@ -154,6 +154,7 @@ class EmbeddedEngine:
         return self._graph_steps(pool, GraphSteps)
 
     def _graph_steps[Kind: GraphSteps](self, pool: PagePool, kind: Callable[..., Kind]) -> Kind:
+        """A `GraphSteps` sized for this engine. The benchmarks give a subclass of it as `kind`."""
         settings = self.settings
         width = self.context + self.max_queries
         return kind(self.decoder, pool, settings.max_rows, width, self.max_queries, settings.shared_reads)
