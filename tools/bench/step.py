@@ -30,7 +30,7 @@ from pppo_megatron.console import start_logging
 from pppo_megatron.data.problem import Prompt
 from pppo_megatron.data.settings import FormatSettings
 from pppo_megatron.run import Run
-from pppo_megatron.world import joined_world, local_device
+from pppo_megatron.world import emulates_bfloat16, joined_world, local_device
 
 CASES = ["brief-64-1", "reasoning-160-1", "reasoning-384-1"]
 METHODS = Path(__file__).with_name("every_row.py")
@@ -164,8 +164,10 @@ def main() -> None:
     parser.add_argument("--cases", nargs="*", default=["qwen3-512-1"] if measure.GPU else CASES)
     parser.add_argument("--trl", nargs="*", help="the cases in which TRL runs; by default the first two")
     parser.add_argument("--repeats", type=int, default=3, help="steps that each side takes in a case")
+    # Emulated bfloat16 would slow only the peers, as our side then multiplies in float32.
+    fastest = "float32" if emulates_bfloat16(local_device()) else "bfloat16"
     parser.add_argument(
-        "--dtype", default="bfloat16", choices=["bfloat16", "float32"], help="take the faster on your machine"
+        "--dtype", default=fastest, choices=["bfloat16", "float32"], help="of both sides (%(default)s here)"
     )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="changes to our settings")
     arguments = parser.parse_args()
